@@ -1,0 +1,116 @@
+"""The ways of running a training step that are compared. Each takes a stock model and returns a function for the loss."""
+
+import copy
+import warnings
+from collections.abc import Callable
+
+import torch
+import torch._functorch.config
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+import torch_backprop as tb
+
+Loss = Callable[[], Tensor]
+
+
+def eager(model: nn.Module, x: Tensor, targets: Tensor) -> Loss:
+    return lambda: F.cross_entropy(model(x), targets)
+
+
+def ours(model: nn.Module, x: Tensor, targets: Tensor) -> Loss:
+    tb.convert(model)
+    return lambda: tb.nn.functional.cross_entropy(model(x), targets)
+
+
+def channels_last(model: nn.Module, x: Tensor, targets: Tensor) -> Loss:
+    if x.dim() != 4:
+        raise NotImplementedError("not a model of images")
+    return eager(model.to(memory_format=torch.channels_last), x.to(memory_format=torch.channels_last), targets)
+
+
+def compiled(model: nn.Module, x: Tensor, targets: Tensor, budget: float = 1.0) -> Loss:
+    # Compiled graphs are cached by code object, so each contender gets its own.
+    def forward(x: Tensor) -> Tensor:
+        return F.cross_entropy(model(x), targets)
+
+    forward.__code__ = forward.__code__.replace(co_name=f"forward_{id(model)}")
+    loss = torch.compile(forward, dynamic=False)
+
+    def run() -> Tensor:
+        with torch._functorch.config.patch(activation_memory_budget=budget):
+            return loss(x)
+
+    return run
+
+
+def compiled_on_a_budget(model: nn.Module, x: Tensor, targets: Tensor) -> Loss:
+    return compiled(model, x, targets, budget=0.5)
+
+
+class Checkpointed(nn.Module):
+    def __init__(self, inner: nn.Module) -> None:
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        return checkpoint(self.inner, *args, use_reentrant=False, **kwargs)
+
+
+def checkpointed(model: nn.Module, x: Tensor, targets: Tensor) -> Loss:
+    """Around each repeated block, or else each third of a Sequential, or else the whole model."""
+    blocks = ("BasicBlock", "TransformerEncoderLayer")
+    places = [
+        (parent, name)
+        for parent in model.modules()
+        for name, child in parent.named_children()
+        if type(child).__name__ in blocks
+    ]
+    for parent, name in places:
+        setattr(parent, name, Checkpointed(getattr(parent, name)))
+    if not places and isinstance(model, nn.Sequential):
+        third = len(model) // 3
+        model = nn.Sequential(
+            *(Checkpointed(part) for part in (model[:third], model[third : 2 * third], model[2 * third :]))
+        )
+    elif not places:
+        model = Checkpointed(model)
+    return eager(model, x, targets)
+
+
+CONTENDERS = {
+    "eager": eager,
+    "channels-last": channels_last,
+    "compile": compiled,
+    "compile, budget 0.5": compiled_on_a_budget,
+    "checkpoint": checkpointed,
+    "ours": ours,
+}
+
+
+class Step:
+    """One contender's own copy of a workload."""
+
+    def __init__(self, contender: str, model: nn.Module, x: Tensor, targets: Tensor) -> None:
+        self.model = copy.deepcopy(model)
+        self.loss = CONTENDERS[contender](self.model, x, targets)
+
+    def __call__(self) -> None:
+        self.model.zero_grad()
+        self.loss().backward()
+
+
+def prepare(contender: str, model: nn.Module, x: Tensor, targets: Tensor) -> Step | None:
+    """A warmed-up step, or None where this way of running the model does not work in stock PyTorch."""
+    try:
+        step = Step(contender, model, x, targets)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            step()
+    except RuntimeError:
+        if contender != "channels-last":  # `.view` needs the usual layout
+            raise
+        return None
+    step()
+    return step

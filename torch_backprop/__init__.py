@@ -1,0 +1,7 @@
+"""PyTorch's layers and losses, with hand-coded backward passes."""
+
+from torch_backprop import nn
+from torch_backprop.conversion import convert, revert
+
+__version__ = "0.1.0"
+__all__ = ["convert", "nn", "revert"]

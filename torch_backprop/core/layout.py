@@ -1,0 +1,103 @@
+"""Memory layouts. Users call `.view` on outputs, so a twin must give the strides that PyTorch gives."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_backprop.core import private
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+class Layout(NamedTuple):
+    """The shape and strides of a tensor that fills its memory with no gap or overlap."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    def matches(self, tensor: Tensor) -> bool:
+        """Do the tensor's elements lie in this order? Strides along dimensions of size 1 mean nothing."""
+        if tensor.shape != self.shape:
+            return False
+        strides = tensor.stride()
+        return strides == self.strides or _same_order(self.shape, strides, self.strides)
+
+
+def _same_order(shape: Sequence[int], first: Sequence[int], second: Sequence[int]) -> bool:
+    return all(size == 1 or one == other for size, one, other in zip(shape, first, second, strict=True))
+
+
+@functools.lru_cache(maxsize=1024)
+def _dense_layout(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[Layout, bool]:
+    # An expanded dimension says nothing about order, so it keeps its place among the others.
+    ordered = [dim for dim, size in enumerate(shape) if size > 1 and strides[dim] > 0]
+    moved = dict(zip(ordered, sorted(ordered, key=lambda dim: -strides[dim]), strict=True))
+    order = [moved.get(dim, dim) for dim in range(len(shape))]
+    channels_last = [0, *range(2, len(shape)), 1]
+    if len(shape) in _CHANNELS_LAST and list(moved.values()) != ordered:
+        order = channels_last if [dim for dim in channels_last if dim in moved] == list(moved.values()) else order
+    dense = _strides(shape, order)
+    return Layout(shape, dense), _same_order(shape, strides, dense)
+
+
+def layout_like(tensor: Tensor) -> Layout:
+    """The layout that an elementwise op gives its result."""
+    return _dense_layout(tuple(tensor.shape), tensor.stride())[0]
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() or _dense_layout(tuple(tensor.shape), tensor.stride())[1]
+
+
+def memory_format(tensor: Tensor) -> torch.memory_format:
+    """The format that PyTorch's convolutions and pools read off a tensor's strides and give to their result."""
+    shape, strides, dims = tensor.shape, tensor.stride(), tensor.dim()
+    if dims not in _CHANNELS_LAST or strides[1] == 0 or 0 in shape:
+        return torch.contiguous_format
+    extent = 0
+    for dim in (1, *range(dims - 1, 1, -1), 0):
+        if strides[dim] < extent or (dim == 0 and extent == strides[1]):
+            return torch.contiguous_format
+        extent = strides[dim] * shape[dim]
+    return _CHANNELS_LAST[dims]
+
+
+def layout_in(form: torch.memory_format, shape: Sequence[int]) -> Layout:
+    dims = len(shape)
+    order = range(dims) if form == torch.contiguous_format else (0, *range(2, dims), 1)
+    return Layout(tuple(shape), _strides(shape, order))
+
+
+def _strides(shape: Sequence[int], outermost_first: Sequence[int]) -> tuple[int, ...]:
+    strides, step = [0] * len(shape), 1
+    for dim in reversed(outermost_first):
+        strides[dim], step = step, step * max(shape[dim], 1)
+    return tuple(strides)
+
+
+def joint_format(x: Tensor, weight: Tensor) -> torch.memory_format:
+    """A convolution's result is channels-last if either operand is."""
+    form = memory_format(x)
+    return memory_format(weight) if form == torch.contiguous_format else form
+
+
+def arranged(tensor: Tensor, form: torch.memory_format) -> Tensor:
+    """A copy in this format. It is no view, so a Function may return it."""
+    if form == torch.contiguous_format or not private.transforms_active():
+        return tensor.clone(memory_format=form)
+    return tensor.clone(memory_format=torch.contiguous_format)  # vmap knows no other format
+
+
+def in_its_format(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy, that is contiguous or channels-last as `memory_format` decides."""
+    if tensor.is_contiguous() or private.transforms_active():
+        return tensor
+    return tensor.contiguous(memory_format=memory_format(tensor))

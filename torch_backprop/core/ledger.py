@@ -1,0 +1,139 @@
+"""What replay knows about each storage: who holds it for backward, and how its contents were made.
+
+A storage is freed only when every layer that saved it lets go, and its views share its fate, so the ledger is kept by
+storage and not by tensor. It holds no activation itself.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from torch_backprop.core import private
+from torch_backprop.core.function import Function
+from torch_backprop.core.layout import Layout
+
+
+class Holder(Protocol):
+    tensor: Tensor | None
+
+
+class View(NamedTuple):
+    """Where a tensor lies in its storage."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    @staticmethod
+    def of(tensor: Tensor) -> View:
+        return View(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+
+class Ingredient(NamedTuple):
+    contents: Contents
+    view: View
+
+
+class Recipe(NamedTuple):
+    """A call of a cheap op. Its large tensor arguments are `Ingredient`s, and its small ones are copies."""
+
+    op: type[Function]
+    args: tuple[Any, ...]
+    layout: Layout
+    depth: int
+
+
+class Contents:
+    """The values of one storage between two writes.
+
+    Autograd's version counter misses writes through `.data` and NumPy. A copy-on-write mark sees them all, and costs no
+    copy while nothing shares the memory.
+    """
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.dtype = tensor.dtype
+        self.version = private.version(tensor)
+        self.holders = holders_of(tensor)
+        self.origin = weakref.ref(tensor)
+        self.recipe: Recipe | None = None
+        self._snapshot: weakref.ref[Tensor] | None = None
+
+    def held_tensor(self) -> Tensor | None:
+        """A tensor with these contents that the graph already holds for backward."""
+        for reference in tuple(self.holders):
+            holder = reference()
+            if holder is not None and holder.tensor is not None and contents_of(holder.tensor) is self:
+                return holder.tensor
+        return None
+
+    def live_tensor(self) -> Tensor | None:
+        """A tensor with these contents that the program has yet to drop."""
+        tensor = self.origin()
+        return tensor if tensor is not None and contents_of(tensor) is self else None
+
+    def existing_snapshot(self) -> Tensor | None:
+        return self._snapshot() if self._snapshot else None
+
+    def snapshot(self, tensor: Tensor) -> Tensor:
+        """Shares the tensor's memory, and keeps these values whatever is written to the tensor later."""
+        snapshot = private.lazy_clone(tensor.detach())
+        self._snapshot = weakref.ref(snapshot)
+        return snapshot
+
+
+_contents: weakref.WeakKeyDictionary[UntypedStorage, Contents] = weakref.WeakKeyDictionary()
+_holders: weakref.WeakKeyDictionary[UntypedStorage, set[weakref.ref[Holder]]] = weakref.WeakKeyDictionary()
+
+
+def holders_of(tensor: Tensor) -> set[weakref.ref[Holder]]:
+    return _holders.setdefault(tensor.untyped_storage(), set())
+
+
+def hold(holder: Holder, tensor: Tensor) -> None:
+    holders = holders_of(tensor)
+    holders.add(weakref.ref(holder, holders.discard))
+
+
+def contents_of(tensor: Tensor) -> Contents | None:
+    """The ledger's entry for this tensor, unless it was written to since."""
+    if not private.is_copy_on_write(tensor):
+        return None
+    contents = _contents.get(tensor.untyped_storage())
+    intact = contents is not None and contents.dtype is tensor.dtype and contents.version == private.version(tensor)
+    return contents if intact else None
+
+
+def watch(tensor: Tensor) -> Contents | None:
+    """The entry for this tensor, started now if need be. None if writes to it cannot be watched."""
+    contents = contents_of(tensor)
+    if contents is None:
+        storage = tensor.untyped_storage()
+        _contents.pop(storage, None)
+        if _may_mark(tensor) and mark(tensor):
+            contents = _contents[storage] = Contents(tensor)
+    return contents
+
+
+def _may_mark(tensor: Tensor) -> bool:
+    root = private.base(tensor)
+    root = tensor if root is None else root
+    return (
+        # PyTorch corrupts a marked storage that is resized, and only tensors without history can be.
+        root.requires_grad
+        # Optimisers and distributed wrappers keep the addresses of parameters.
+        and not isinstance(root, torch.nn.Parameter)
+        # A storage that NumPy has seen is no longer resizable, and can be written to behind the mark's back.
+        and tensor.untyped_storage().resizable()
+    )
+
+
+def mark(tensor: Tensor) -> bool:
+    try:
+        private.lazy_clone(tensor.detach())
+    except RuntimeError:  # shared, pinned or borrowed memory
+        return False
+    return True

@@ -1,0 +1,129 @@
+"""Every private PyTorch name that the library uses. `tests/test_private.py` pins what each one does."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.autograd.graph import Node
+
+_C: Any = torch._C
+
+# Stand-ins for ordinary tensors that PyTorch's own tracers make.
+TRACING_TENSORS = (FakeTensor, FunctionalTensor)
+
+
+def overrides_operators(kind: type[Tensor]) -> bool:
+    """Does this Tensor subclass give PyTorch's functions a meaning of its own?"""
+    return (
+        kind.__torch_function__ is not _C._disabled_torch_function_impl
+        or kind.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl
+    )
+
+
+def transforms_active() -> bool:
+    """Is a torch.func transform or forward-mode differentiation running?"""
+    return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def forward_mode_depth() -> int:
+    """How many `jvp` transforms enclose this call."""
+    return sum(level.key() == _C._functorch.TransformType.Jvp for level in _C._functorch.get_interpreter_stack() or ())
+
+
+def tracer_active() -> bool:
+    """Is torch.jit.trace or a dispatch mode (make_fx, fake tensors, FLOP counters) watching the ops?"""
+    return (
+        _C._len_torch_dispatch_stack() > 0 or _C._is_tracing() or bool(_C._dispatch_tls_is_dispatch_key_included(_PRE))
+    )
+
+
+_PRE = _C.DispatchKey.PreDispatch
+
+
+def has_own_memory(tensor: Tensor) -> bool:
+    """False for the wrappers of vmap and functionalisation and for symbolic zeros, which all look like plain tensors."""
+    return _C._has_storage(tensor) and not (tensor._is_zerotensor() or torch._is_functional_tensor(tensor))
+
+
+def autocast_active() -> bool:
+    return _C._is_any_autocast_enabled()
+
+
+def innermost_function_mode() -> object:
+    depth = _C._len_torch_function_stack()
+    return _C._get_function_stack_at(depth - 1) if depth else None
+
+
+def inside_function_forward() -> bool:
+    """True in the `forward` of an autograd Function, and also in inference mode."""
+    return not _C._is_fwd_grad_enabled()
+
+
+def saved_tensor_hooks_installed() -> bool:
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def saved_tensor_hooks_allowed() -> bool:
+    return _C._autograd._saved_tensors_hooks_is_enabled()
+
+
+def saved_objects(node: Node) -> Iterator[object]:
+    """What a graph node holds for backward: tensors, or whatever a pack hook made of them."""
+    for name in dir(node):
+        if name.startswith("_raw_saved_"):
+            saved = getattr(node, name)
+            yield from (slot.data for slot in (saved if isinstance(saved, (tuple, list)) else (saved,)))
+
+
+def function_of(node: Node) -> type | None:
+    """The autograd Function behind a graph node, or None for PyTorch's built-in ops."""
+    return getattr(node, "_forward_cls", None)
+
+
+def version(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def base(tensor: Tensor) -> Tensor | None:
+    """The tensor that this one is a view of."""
+    return tensor._base
+
+
+def lazy_clone(tensor: Tensor) -> Tensor:
+    """A copy that shares memory with the original until either is written to."""
+    return torch._lazy_clone(tensor)
+
+
+def is_copy_on_write(tensor: Tensor) -> bool:
+    """True from a `lazy_clone` until the next write to the memory, by whatever route."""
+    return _C._is_cow_tensor(tensor)
+
+
+def storage_address(tensor: Tensor) -> int:
+    """Where the storage starts. Unlike `data_ptr`, this does not count as a write."""
+    return _C._data_address(tensor)
+
+
+def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """Reshape a contiguous temporary. A Function that returned a true view could not be edited in place."""
+    return torch.ops.aten._unsafe_view(tensor, shape)
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """x @ weight.T + bias, on the oneDNN that ships inside PyTorch."""
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def padding_by_side(convolution: torch.nn.Module) -> Any:
+    """A convolution module's padding, in the order that `F.pad` takes."""
+    return convolution._reversed_padding_repeated_twice
+
+
+def check_input_dim(norm: Any, x: Tensor) -> None:
+    """Raise a norm module's own error if the input has the wrong number of dimensions."""
+    if isinstance(x, Tensor):  # torch.fx passes a proxy, whose rank is unknown
+        norm._check_input_dim(x)

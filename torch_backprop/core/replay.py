@@ -1,0 +1,120 @@
+"""Replay: saving the recipe for a tensor in place of the tensor.
+
+A cheap op leaves a recipe for its output. When a later op saves that output, saved-tensor hooks swap in the recipe and
+run it in backward. Autograd gives the replayed tensor its history back, so the later op need not know, and may be one
+of PyTorch's own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_backprop.core import ledger, paths, private, recipes
+from torch_backprop.core.function import Function
+
+
+class Saved:
+    """One tensor that autograd was asked to keep: the tensor itself, or a plan to remake it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        # An op's own output would form a cycle with its node. A leaf stays itself, so `.data = ...` is seen as usual.
+        self.tensor: Tensor | None = tensor if tensor.grad_fn is None else tensor.detach()
+        self.version = private.version(tensor)
+        self.plan: recipes.Plan | None = None
+
+    def settle(self) -> None:
+        """Swap the tensor for its recipe if possible. If not, let other recipes know that it is held."""
+        tensor = self.tensor
+        if tensor is None or not paths.worth_saving(tensor):
+            return
+        contents = ledger.contents_of(tensor)
+        if contents and self.version == contents.version:
+            self.plan = recipes.plan(tensor, contents)
+        if self.plan and self.plan.steps:
+            self.tensor = None
+            return
+        self.plan = None
+        ledger.hold(self, tensor)
+        if contents:
+            contents.recipe = None
+
+    def tensors(self) -> Iterator[Tensor]:
+        """The memory that this keeps alive."""
+        if self.plan:
+            yield from self.plan.tensors()
+        elif self.tensor is not None:
+            yield self.tensor
+
+    def unpack(self) -> Tensor:
+        if self.plan:
+            return recipes.replay(self.plan)
+        assert self.tensor is not None
+        if (version := private.version(self.tensor)) != self.version:  # hooks switch autograd's own check off
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an inplace operation: "
+                f"[{self.tensor.type()} {list(self.tensor.shape)}] is at version {version}; "
+                f"expected version {self.version} instead."
+            )
+        return self.tensor
+
+
+def _available() -> bool:
+    """Hooks that the user or checkpointing installed come first."""
+    return paths.eager() and private.saved_tensor_hooks_allowed() and not private.saved_tensor_hooks_installed()
+
+
+def apply(op: type[Function], args: Sequence[Any], variant: type[Function]) -> Tensor:
+    """`variant.apply(*args)`, where `variant` is `op` or its in-place form."""
+    large = [arg for arg in args if isinstance(arg, Tensor) and paths.worth_saving(arg)]
+    if not (large and _available()):
+        return variant.apply(*args)
+
+    known = {id(arg): contents for arg in large if (contents := ledger.contents_of(arg))}
+    pending: list[Saved] = []
+
+    def pack(tensor: Tensor) -> Saved:
+        pending.append(Saved(tensor))
+        return pending[-1]
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, Saved.unpack):
+        y = variant.apply(*args)
+    saved, pending = pending, []  # autograd keeps `pack` alive
+
+    for arg in large:
+        if id(arg) in known and arg is not y and not private.is_copy_on_write(arg):
+            ledger.mark(arg)  # a library asked for write access, but `forward` is pure
+    if not (op.replayable and paths.worth_saving(y)):
+        for entry in saved:
+            entry.settle()
+        return y
+
+    # The inputs that this op holds make its recipe possible, and that recipe serves its own saved output too.
+    output = [entry for entry in saved if entry.tensor is not None and entry.tensor.is_set_to(y)]
+    for entry in saved:
+        if entry not in output:
+            entry.settle()
+    recipes.write(op, args, y, known)
+    for entry in output:
+        entry.settle()
+    return y
+
+
+def call_stock(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Call one of PyTorch's own ops, and let it save recipes too."""
+    for arg in args:
+        if type(arg) is Tensor and arg.requires_grad and paths.worth_saving(arg) and ledger.contents_of(arg):
+            if torch.is_grad_enabled() and _available():
+                with torch.autograd.graph.saved_tensors_hooks(_pack_at_once, Saved.unpack):
+                    return function(*args, **kwargs)
+            break
+    return function(*args, **kwargs)
+
+
+def _pack_at_once(tensor: Tensor) -> Saved:
+    saved = Saved(tensor)
+    saved.settle()
+    return saved

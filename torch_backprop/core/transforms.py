@@ -1,0 +1,81 @@
+"""One adapter that gives every op `torch.func` and forward-mode differentiation.
+
+Ops do not define `setup_context` and `jvp` themselves: the first slows every call, and torch.compile does not trace a
+Function that has the second.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_backprop.core import private
+from torch_backprop.core.function import Context, Function
+
+
+class _Call:
+    """An op with its other arguments filled in, so that the transforms see tensors only."""
+
+    def __init__(self, op: type[Function], args: Sequence[Any]) -> None:
+        self.op = op
+        self.slots = [slot for slot, arg in enumerate(args) if isinstance(arg, Tensor)]
+        self.args = [None if isinstance(arg, Tensor) else arg for arg in args]
+
+    def forward(self, tensors: Sequence[Tensor], needed: Sequence[bool]) -> tuple[Tensor, Context]:
+        args, needs = list(self.args), [False] * len(self.args)
+        for slot, tensor, need in zip(self.slots, tensors, needed, strict=True):
+            args[slot], needs[slot] = tensor, need
+        ctx = Context(tuple(needs))
+        return self.op.forward(ctx, *args), ctx
+
+    def backward(self, ctx: Context, dy: Tensor) -> list[Tensor | None]:
+        gradients = self.op.backward(ctx, dy)
+        gradients = gradients if isinstance(gradients, tuple) else (gradients,)
+        return [gradients[slot] if ctx.needs_input_grad[slot] else None for slot in self.slots]
+
+
+class Transformable(torch.autograd.Function):
+    """Saves the inputs and reruns `forward` for each derivative, so that saved intermediates have history."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(call: _Call, *tensors: Tensor) -> Tensor:
+        return call.forward(tensors, [False] * len(tensors))[0]
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.call, *tensors = inputs
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
+        if dy is None:
+            return (None,) * len(ctx.needs_input_grad)
+        _, inner = ctx.call.forward(ctx.saved_tensors, ctx.needs_input_grad[1:])
+        return None, *ctx.call.backward(inner, dy)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Tensor:
+        moving = [tangent is not None and tangent.is_floating_point() for tangent in tangents]
+        y, inner = ctx.call.forward(ctx.saved_tensors, moving)
+
+        # Backward is linear in dy, and its transpose is the forward derivative.
+        def pairing(dy: Tensor) -> Tensor:
+            pairs = zip(ctx.call.backward(inner, dy), tangents, strict=True)
+            return sum(((grad * tangent).sum() for grad, tangent in pairs if grad is not None), 0 * dy.sum())
+
+        return torch.func.grad(pairing)(torch.zeros_like(y))
+
+
+def transformed(op: type[Function], args: Sequence[Any]) -> Tensor:
+    if private.forward_mode_depth() > 1:
+        # PyTorch runs a Function's jvp with forward mode off, so the outer derivative would silently be zero.
+        raise NotImplementedError(
+            f"{op.__name__} cannot be differentiated in forward mode twice. "
+            "Use jacfwd(jacrev(f)) or torch.func.hessian(f) in place of jacfwd(jacfwd(f))."
+        )
+    return Transformable.apply(_Call(op, args), *(arg for arg in args if isinstance(arg, Tensor)))

@@ -1,0 +1,125 @@
+"""`twin`: what makes a functional a drop-in for its namesake in PyTorch."""
+
+import contextlib
+import enum
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_unary
+
+from torch_backprop.core import private
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+TWINS: dict[Callable[..., Any], Callable[..., Any]] = {}
+"""PyTorch's functions, each mapped to ours."""
+
+_FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+
+
+class Autocast(enum.Enum):
+    """What autocast does to an op's inputs, on the CPU and on other devices."""
+
+    KEEP = ("keep", "keep")
+    LOWER = ("lower", "lower")
+    FLOAT32 = ("float32", "float32")
+    FLOAT32_ON_CPU = ("float32", "keep")
+    FLOAT32_OFF_CPU = ("keep", "float32")
+    REFUSED_OFF_CPU = ("float32", "refuse")
+
+
+class _Switch(threading.local):
+    stock = False
+
+
+_switch = _Switch()
+
+
+@contextlib.contextmanager
+def stock_only() -> Iterator[None]:
+    """Within this block and thread, every twin runs PyTorch's own op."""
+    before, _switch.stock = _switch.stock, True
+    try:
+        yield
+    finally:
+        _switch.stock = before
+
+
+def twin(stock: Callable[..., Any], autocast: Autocast = Autocast.KEEP) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Declare a functional the twin of `stock`, whose signature it shares.
+
+    The functional sees only dense tensors, already cast for autocast, the first of them floating-point and not empty.
+    It returns `NotImplemented` for arguments that it does not cover, and `stock` runs instead. That includes invalid
+    arguments, which therefore raise exactly what PyTorch raises.
+    """
+    on_cpu, elsewhere = autocast.value
+
+    def decorate(ours: Callable[P, R]) -> Callable[P, R]:
+        @functools.wraps(ours)
+        def functional(*args: P.args, **kwargs: P.kwargs) -> R:
+            compiling = torch.compiler.is_compiling()
+            if not compiling and has_torch_function_unary(None):
+                # Comes back here with the mode set aside, or `convert` would intercept the primitives too.
+                return handle_torch_function(functional, (), *args, **kwargs)
+            x = args[0] if args else kwargs.get("input", kwargs.get("tensors"))
+            x = x[0] if isinstance(x, (list, tuple)) and x else x
+            result = NotImplemented
+            if isinstance(x, Tensor) and _covered(x, (*args, *kwargs.values())) and (compiling or not _switch.stock):
+                if private.autocast_active() and _autocasting(x):
+                    result = _call_cast(ours, on_cpu if x.is_cpu else elsewhere, x.device.type, args, kwargs)
+                else:
+                    result = ours(*args, **kwargs)
+            return stock(*args, **kwargs) if result is NotImplemented else result
+
+        if "<locals>" in ours.__qualname__:  # one of a family, such as conv2d: pickle finds it by this name
+            functional.__name__ = functional.__qualname__ = stock.__name__
+        TWINS[stock] = functional
+        return functional
+
+    return decorate
+
+
+def _covered(x: Tensor, arguments: tuple[Any, ...]) -> bool:
+    return x.dtype in _FLOATS and _ordinary(arguments) and x.numel() > 0
+
+
+def _ordinary(values: Any) -> bool:
+    """Sparse, nested, complex and subclassed tensors have rules of their own, which PyTorch knows."""
+    for value in values:
+        if isinstance(value, Tensor):
+            if value.layout is not torch.strided or value.is_nested or value.is_complex() or _foreign(type(value)):
+                return False
+        elif isinstance(value, list) or (isinstance(value, tuple) and value and isinstance(value[0], Tensor)):
+            if not _ordinary(value):
+                return False
+        elif isinstance(value, torch.fx.Proxy):
+            return False
+    return True
+
+
+def _foreign(kind: type[Tensor]) -> bool:
+    if kind is Tensor or kind is torch.nn.Parameter or kind in private.TRACING_TENSORS:
+        return False
+    return private.overrides_operators(kind)
+
+
+def _autocasting(x: Tensor) -> bool:
+    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
+
+
+def _call_cast(ours: Callable[..., Any], policy: str, device: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    if policy == "refuse":
+        return NotImplemented
+    dtype = torch.get_autocast_dtype(device) if policy == "lower" else torch.float32
+
+    def cast(value: Any) -> Any:
+        eligible = isinstance(value, Tensor) and value.is_floating_point() and value.dtype is not torch.float64
+        return value.to(dtype) if eligible and policy != "keep" else value
+
+    with torch.autocast(device, enabled=False):
+        return ours(*[cast(arg) for arg in args], **{name: cast(arg) for name, arg in kwargs.items()})

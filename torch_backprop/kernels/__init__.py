@@ -1,0 +1,9 @@
+"""Fast CPU paths. Each stands in for one formula in `layers/` or `losses/`, and knows nothing of autograd.
+
+This module holds only the decorators that formulas wear. Numba is imported when a kernel first runs.
+"""
+
+from torch_backprop.kernels.formulas import Positions, pointwise, predicate
+from torch_backprop.kernels.registry import accelerated
+
+__all__ = ["Positions", "accelerated", "pointwise", "predicate"]

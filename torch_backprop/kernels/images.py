@@ -1,0 +1,74 @@
+"""Moving pixels between a tensor, in either memory layout, and a panel.
+
+A panel is a small buffer that holds one vector of 16 channels for each pixel. Kernels that work on panels are written
+once for NCHW and channels-last.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_backprop.core.layout import layout_in, memory_format
+from torch_backprop.kernels import memory
+from torch_backprop.kernels.simd import LANES, Array, copy_transposed, device_function, load, store
+
+
+class Images(NamedTuple):
+    """Either `pixel_step` is 1 (planes) or `channel_step` is (channels-last)."""
+
+    data: Any
+    count: int  # type: ignore[assignment]
+    channels: int
+    pixels: int
+    width: int
+    image_step: int
+    channel_step: int
+    pixel_step: int
+
+
+def images(tensor: Tensor) -> Images:
+    """Describe a tensor of shape (N, C, *space), copying it if it has neither layout."""
+    if not tensor.is_contiguous():
+        tensor = memory.conforming(tensor, layout_in(memory_format(tensor), tensor.shape))
+    count, channels, *space = tensor.shape
+    pixels = math.prod(space)
+    steps = (pixels, 1) if tensor.is_contiguous() else (1, channels)
+    return Images(tensor, count, channels, pixels, space[-1], channels * pixels, *steps)
+
+
+def fresh(shape: tuple[int, ...], form: torch.memory_format, dtype: torch.dtype = torch.float32) -> Images:
+    return images(memory.empty(layout_in(form, shape), dtype))
+
+
+@device_function
+def read_run(source: Images, image: int, channel: int, pixel: int, pixels: int, panel: Array, at: int) -> None:
+    """Copy consecutive pixels, 16 channels from `channel` on, to `panel[at:]`. Missing channels are zero."""
+    start = image * source.image_step + channel * source.channel_step + pixel * source.pixel_step
+    channels = source.channels - channel
+    if source.pixel_step == 1:
+        for done in range(0, pixels, LANES):
+            read, written = (channels, pixels - done), (pixels - done, LANES)
+            copy_transposed(
+                source.data, start + done, source.channel_step, read, written, panel, at + done * LANES, LANES
+            )
+    else:
+        for done in range(pixels):
+            store(panel, at + done * LANES, LANES, load(source.data, start + done * source.pixel_step, channels))
+
+
+@device_function
+def write_run(target: Images, image: int, channel: int, pixel: int, pixels: int, panel: Array, at: int) -> None:
+    """The inverse of `read_run`."""
+    start = image * target.image_step + channel * target.channel_step + pixel * target.pixel_step
+    channels = target.channels - channel
+    if target.pixel_step == 1:
+        for done in range(0, pixels, LANES):
+            read, written = (pixels - done, LANES), (channels, pixels - done)
+            copy_transposed(
+                panel, at + done * LANES, LANES, read, written, target.data, start + done, target.channel_step
+            )
+    else:
+        for done in range(pixels):
+            store(target.data, start + done * target.pixel_step, channels, load(panel, at + done * LANES, LANES))

@@ -1,0 +1,372 @@
+"""Vectors for Numba: 16 lanes of floats, unsigned integers or booleans, with Python's operators.
+
+LLVM splits a vector over as many registers as the host needs: one with AVX-512, two with AVX2, four with NEON.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+if TYPE_CHECKING:
+    Array = Any
+    Vector = Any
+else:
+    Array = Vector = object
+
+LANES = 16
+_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+AVX512 = "+avx512f" in _FEATURES
+
+_INDEX, _INT, _FLOAT = ir.IntType(64), ir.IntType(32), ir.FloatType()
+_SUFFIXES = {"float": "f32", "double": "f64"}
+
+
+def device_function(function: F, inline: bool = False) -> F:
+    """Compile a function that only kernels call. It cannot allocate, which spares it all reference counting."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy", "_nrt": False}
+    return numba.njit(function, forceinline=inline, **options)
+
+
+def inlined(function: F) -> F:
+    return device_function(function, inline=True)
+
+
+class VectorType(types.Type):
+    def __init__(self, element: Any) -> None:
+        self.element = element
+        super().__init__(f"Vector({element})")
+
+
+FLOATS, INTS, MASK = VectorType(types.float32), VectorType(types.uint32), VectorType(types.boolean)
+_LLVM = {
+    FLOATS: ir.VectorType(_FLOAT, LANES),
+    INTS: ir.VectorType(_INT, LANES),
+    MASK: ir.VectorType(ir.IntType(1), LANES),
+}
+
+
+@register_model(VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: VectorType) -> None:
+        super().__init__(manager, kind, _LLVM[kind])
+
+
+# ---- Building blocks for code generation
+
+
+def index(value: int) -> Any:
+    return ir.Constant(_INDEX, value)
+
+
+def lane_numbers(lanes: Any) -> Any:
+    return ir.Constant(_LLVM[INTS], list(lanes))
+
+
+def broadcast(builder: Any, scalar: Any) -> Any:
+    blank = ir.Constant(ir.VectorType(scalar.type, LANES), None)
+    return builder.shuffle_vector(builder.insert_element(blank, scalar, _INT(0)), blank, lane_numbers([0] * LANES))
+
+
+def _mangled(vector_type: Any) -> str:
+    return f"v{LANES}{_SUFFIXES.get(str(vector_type.element), vector_type.element)}"
+
+
+def call_llvm(builder: Any, name: str, result: Any, args: list[Any]) -> Any:
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}"), args)
+
+
+def address(context: Any, builder: Any, kind: Any, array: Any, at: Any, count: Any) -> Any:
+    """A pointer to `count` elements of an array, at most a vector's worth, checked when NUMBA_BOUNDSCHECK is set."""
+    array = context.make_array(kind)(context, builder, array)
+    if numba.config.BOUNDSCHECK:
+        count = builder.select(builder.icmp_signed("<", count, index(LANES)), count, index(LANES))
+        before = builder.icmp_signed("<", at, index(0))
+        beyond = builder.icmp_signed(">", builder.add(at, count), array.nitems)
+        outside = builder.and_(builder.or_(before, beyond), builder.icmp_signed(">", count, index(0)))
+        with cgutils.if_unlikely(builder, outside):
+            context.call_conv.return_user_exc(builder, IndexError, ("vector access is out of bounds",))
+    return builder.gep(array.data, [at])
+
+
+def _first_lanes(builder: Any, count: Any) -> Any:
+    count = builder.select(builder.icmp_signed("<", count, index(LANES)), count, index(LANES))
+    return builder.icmp_signed("<", lane_numbers(range(LANES)), broadcast(builder, builder.trunc(count, _INT)))
+
+
+def _whole_or_masked(builder: Any, count: Any, whole: Callable[[], Any], masked: Callable[[], Any]) -> None:
+    if AVX512:  # masks are free
+        masked()
+        return
+    with builder.if_else(builder.icmp_signed(">=", count, index(LANES)), likely=True) as (if_whole, if_masked):
+        with if_whole:
+            whole()
+        with if_masked:
+            masked()
+
+
+def load_lanes(context: Any, builder: Any, kind: Any, array: Any, at: Any, count: Any) -> Any:
+    """The first `count` lanes from memory, in the array's element type, and zeros after them."""
+    vector_type = ir.VectorType(context.get_data_type(kind.dtype), LANES)
+    pointer = builder.bitcast(address(context, builder, kind, array, at, count), vector_type.as_pointer())
+    args = [pointer, _INT(1), _first_lanes(builder, count), ir.Constant(vector_type, None)]
+    result = cgutils.alloca_once(builder, vector_type)
+    _whole_or_masked(
+        builder,
+        count,
+        lambda: builder.store(builder.load(pointer, align=1), result),
+        lambda: builder.store(call_llvm(builder, f"masked.load.{_mangled(vector_type)}.p0", vector_type, args), result),
+    )
+    return builder.load(result)
+
+
+def store_lanes(context: Any, builder: Any, kind: Any, array: Any, at: Any, count: Any, vector: Any) -> None:
+    pointer = builder.bitcast(address(context, builder, kind, array, at, count), vector.type.as_pointer())
+    args = [vector, pointer, _INT(1), _first_lanes(builder, count)]
+    _whole_or_masked(
+        builder,
+        count,
+        lambda: builder.store(vector, pointer, align=1),
+        lambda: call_llvm(builder, f"masked.store.{_mangled(vector.type)}.p0", ir.VoidType(), args),
+    )
+
+
+def load_floats(context: Any, builder: Any, kind: Any, array: Any, at: Any, count: Any) -> Any:
+    vector = load_lanes(context, builder, kind, array, at, count)
+    return vector if kind.dtype == types.float32 else builder.uitofp(vector, _LLVM[FLOATS])
+
+
+def store_floats(context: Any, builder: Any, kind: Any, array: Any, at: Any, count: Any, vector: Any) -> None:
+    if kind.dtype != types.float32:
+        vector = builder.fptosi(vector, _LLVM[INTS])
+        if kind.dtype.bitwidth < 32:
+            vector = builder.trunc(vector, ir.VectorType(context.get_data_type(kind.dtype), LANES))
+    store_lanes(context, builder, kind, array, at, count, vector)
+
+
+def converted(context: Any, builder: Any, value: Any, kind: Any, target: VectorType) -> Any:
+    """A number or a vector as a vector of the target type. Masks count as zeros and ones."""
+    if not isinstance(kind, VectorType):
+        return broadcast(builder, context.cast(builder, value, kind, target.element))
+    if kind == target:
+        return value
+    return (builder.uitofp if target == FLOATS else builder.zext)(value, _LLVM[target])
+
+
+def common_type(*kinds: Any) -> VectorType:
+    if any(kind == FLOATS or isinstance(kind, types.Float) for kind in kinds):
+        return FLOATS
+    return MASK if all(kind in (MASK, types.boolean) for kind in kinds) else INTS
+
+
+# ---- Operators
+
+
+def _define_operator(function: Any, on_floats: str | None, on_ints: str | None, comparison: str | None = None) -> None:
+    def operand_type(left: Any, right: Any) -> VectorType:
+        kind = common_type(left, right)
+        arithmetic_on_masks = kind == MASK and on_floats is not None
+        return FLOATS if on_ints is None or arithmetic_on_masks else kind
+
+    @type_callable(function)
+    def infer(context: Any) -> Any:
+        def result(left: Any, right: Any) -> Any:
+            operands = all(isinstance(kind, (VectorType, types.Number, types.Boolean)) for kind in (left, right))
+            if operands and (isinstance(left, VectorType) or isinstance(right, VectorType)):
+                kind = operand_type(left, right)
+                return None if kind == FLOATS and on_floats is None else MASK if comparison else kind
+            return None
+
+        return result
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = operand_type(*signature.args)
+        left, right = (converted(context, builder, *pair, kind) for pair in zip(args, signature.args, strict=True))
+        emit = getattr(builder, str(on_floats if kind == FLOATS else on_ints))
+        if comparison:
+            return emit(comparison, left, right)
+        return emit(left, right, flags=("contract",)) if kind == FLOATS else emit(left, right)
+
+    for scalar in (types.Number, types.Boolean):
+        lower_builtin(function, VectorType, scalar)(generate)
+        lower_builtin(function, scalar, VectorType)(generate)
+    lower_builtin(function, VectorType, VectorType)(generate)
+
+
+for _names, _on_floats, _on_ints in (
+    ("add iadd", "fadd", "add"),
+    ("sub isub", "fsub", "sub"),
+    ("mul imul", "fmul", "mul"),
+    ("truediv", "fdiv", None),
+    ("and_ iand", None, "and_"),
+    ("or_ ior", None, "or_"),
+    ("xor", None, "xor"),
+    ("lshift", None, "shl"),
+    ("rshift", None, "lshr"),
+):
+    for _name in _names.split():
+        _define_operator(getattr(operator, _name), _on_floats, _on_ints)
+for _name, _symbol in {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}.items():
+    _define_operator(
+        getattr(operator, _name), "fcmp_unordered" if _name == "ne" else "fcmp_ordered", "icmp_unsigned", _symbol
+    )
+
+
+def _define_unary(function: Any, accepted: tuple[VectorType, ...], emit: Callable[[Any, Any], Any]) -> None:
+    type_callable(function)(lambda context: lambda kind: kind if kind in accepted else None)
+    lower_builtin(function, VectorType)(lambda context, builder, signature, args: emit(builder, args[0]))
+
+
+_define_unary(operator.neg, (FLOATS,), lambda builder, vector: builder.fneg(vector))
+_define_unary(operator.invert, (MASK, INTS), lambda builder, vector: builder.not_(vector))
+
+
+# ---- Functions that kernels call
+
+
+@intrinsic
+def load(typer: Any, array: Any, at: Any, count: Any) -> Any:
+    """`count` floats from `array[at:]`, at most 16, with zeros after them."""
+    return FLOATS(array, types.intp, types.intp), lambda context, builder, _, args: load_floats(
+        context, builder, array, *args
+    )
+
+
+@intrinsic
+def store(typer: Any, array: Any, at: Any, count: Any, vector: Any) -> Any:
+    """Write the first `count` lanes to `array[at:]`. A number stands for 16 copies of itself."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        store_floats(context, builder, array, *args[:3], converted(context, builder, args[3], vector, FLOATS))
+
+    return types.void(array, types.intp, types.intp, vector), generate
+
+
+@intrinsic
+def add_to_doubles(typer: Any, array: Any, at: Any, count: Any, vector: Any) -> Any:
+    """`array[at : at + count] += vector`, for a float64 array."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        totals = load_lanes(context, builder, array, *args[:3])
+        store_lanes(context, builder, array, *args[:3], builder.fadd(totals, builder.fpext(args[3], totals.type)))
+
+    return types.void(array, types.intp, types.intp, FLOATS), generate
+
+
+@intrinsic
+def splat(typer: Any, value: Any) -> Any:
+    return FLOATS(value), lambda context, builder, _, args: converted(context, builder, args[0], value, FLOATS)
+
+
+@intrinsic
+def count_from(typer: Any, start: Any) -> Any:
+    """The integers start, start + 1, ..., start + 15."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.add(converted(context, builder, args[0], start, INTS), lane_numbers(range(LANES)))
+
+    return INTS(start), generate
+
+
+@intrinsic
+def first_lanes(typer: Any, count: Any) -> Any:
+    return MASK(types.intp), lambda context, builder, _, args: _first_lanes(builder, args[0])
+
+
+@intrinsic
+def where(typer: Any, mask: Any, chosen: Any, other: Any) -> Any:
+    if not isinstance(chosen, VectorType) and not isinstance(other, VectorType):
+        kind = FLOATS
+    else:
+        kind = common_type(chosen, other)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        triples = zip(args, signature.args, (MASK, kind, kind), strict=True)
+        return builder.select(*(converted(context, builder, *triple) for triple in triples))
+
+    return kind(mask, chosen, other), generate
+
+
+@intrinsic
+def mask_bits(typer: Any, mask: Any) -> Any:
+    """A mask as an integer, with lane 0 in the lowest bit."""
+    return types.uint16(MASK), lambda context, builder, _, args: builder.bitcast(args[0], ir.IntType(LANES))
+
+
+@intrinsic
+def bits_mask(typer: Any, bits: Any) -> Any:
+    return MASK(types.uint16), lambda context, builder, _, args: builder.bitcast(args[0], _LLVM[MASK])
+
+
+@intrinsic
+def reinterpreted(typer: Any, vector: Any) -> Any:
+    """The bits of floats as integers, or the other way round."""
+    kind = INTS if vector == FLOATS else FLOATS
+    return kind(vector), lambda context, builder, _, args: builder.bitcast(args[0], _LLVM[kind])
+
+
+@intrinsic
+def lane_sum(typer: Any, vector: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        total, add = args[0], builder.fadd if vector == FLOATS else builder.add
+        for half in (8, 4, 2, 1):
+            total = add(total, builder.shuffle_vector(total, total, lane_numbers(lane ^ half for lane in range(LANES))))
+        return builder.extract_element(total, _INT(0))
+
+    return vector.element(vector), generate
+
+
+def llvm_function(name: str) -> Any:
+    """One of LLVM's elementwise functions of floats, such as "sqrt"."""
+
+    @intrinsic
+    def function(typer: Any, value: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            vector = converted(context, builder, args[0], value, FLOATS)
+            return call_llvm(builder, f"{name}.{_mangled(vector.type)}", vector.type, [vector])
+
+        return FLOATS(value), generate
+
+    return function
+
+
+@intrinsic
+def copy_transposed(
+    typer: Any, source: Any, at: Any, step: Any, read: Any, written: Any, target: Any, target_at: Any, target_step: Any
+) -> Any:
+    """Transpose up to 16 x 16 elements. `read` and `written` are each (rows, lanes); what is not read is zero."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        source_array, start, stride, (rows, lanes_in), (columns, lanes_out), target_array, out_start, out_stride = (
+            cgutils.unpack_tuple(builder, arg) if slot in (3, 4) else arg for slot, arg in enumerate(args)
+        )
+
+        def place(start: Any, stride: Any, line: int, lines: Any, lanes: Any) -> tuple[Any, Any]:
+            count = builder.select(builder.icmp_signed("<", index(line), lines), lanes, index(0))
+            return builder.add(start, builder.mul(stride, index(line))), count
+
+        vectors = [
+            load_floats(context, builder, source, source_array, *place(start, stride, row, rows, lanes_in))
+            for row in range(LANES)
+        ]
+        for size in (1, 2, 4, 8):  # swap the off-diagonal blocks of each size
+            low = lane_numbers(lane - size + LANES if lane & size else lane for lane in range(LANES))
+            high = lane_numbers(lane + LANES if lane & size else lane + size for lane in range(LANES))
+            for row in (row for row in range(LANES) if not row & size):
+                pair = vectors[row], vectors[row + size]
+                vectors[row], vectors[row + size] = (builder.shuffle_vector(*pair, lanes) for lanes in (low, high))
+        for column, vector in enumerate(vectors):
+            where_to = place(out_start, out_stride, column, columns, lanes_out)
+            store_floats(context, builder, target, target_array, *where_to, vector)
+
+    size, pair = types.intp, types.UniTuple(types.intp, 2)
+    return types.void(source, size, size, pair, pair, target, size, size), generate

@@ -1,0 +1,133 @@
+"""Giving Winograd convolution the exact zeros and ties of direct convolution.
+
+Direct convolution gives exactly the bias where a receptive field is all zeros, and the same bits wherever two fields
+are equal, as they are across a flat background. Winograd's rounding depends on the place in the tile, so ReLU and
+max-pool would choose differently afterwards. This pass finds each image's equal fields and copies one result to all.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_backprop.kernels import simd
+from torch_backprop.kernels.images import Images, read_run, write_run
+from torch_backprop.kernels.runtime import Kernel, Scratch, parts_for, share
+from torch_backprop.kernels.simd import LANES, Array, device_function, inlined, load, store
+
+# A class is named after its first member. Pixels and fields count from 1, and 0 is the class of all zeros.
+_UNIQUE = _EMPTY = -1
+
+
+class Work(NamedTuple):
+    panel: Any
+    classes: Any  # of input pixels
+    refined: Any
+    sources: Any  # for each output pixel, the one whose value it takes
+    table: Any  # open addressing; its length is a power of two
+
+
+@inlined
+def _slot(key: int, table: Array) -> int:
+    return (key * 0x2545F4914F6CDD1D >> 33) & (len(table) - 1)
+
+
+@inlined
+def _clear(table: Array) -> None:
+    for slot in range(len(table)):
+        table[slot] = _EMPTY
+
+
+@device_function
+def _refine(pixels: int, work: Work) -> None:
+    """Split the classes of pixels by the 16 channels in the panel."""
+    panel, classes, refined, _, table = work
+    _clear(table)
+    odd = simd.count_from(1) * 0x9E3779B1
+    odd = (odd ^ odd >> 15) * 0x85EBCA6B | 1
+    for pixel in range(pixels + 1):
+        refined[pixel] = _UNIQUE if pixel else 0
+        old = classes[pixel]
+        if old == _UNIQUE:
+            continue
+        values = load(panel, pixel * LANES, LANES)
+        bits = simd.reinterpreted(values + 0.0)  # -0 becomes 0
+        slot = _slot(simd.lane_sum((bits ^ bits >> 15) * odd) + (old << 32), table)
+        while table[slot] != _EMPTY:
+            other = table[slot]
+            if classes[other] == old and not simd.mask_bits(values != load(panel, other * LANES, LANES)):
+                refined[pixel] = refined[other] = other
+                break
+            slot = (slot + 1) & (len(table) - 1)
+        else:
+            table[slot] = pixel
+    for pixel in range(pixels + 1):
+        classes[pixel] = refined[pixel]
+
+
+@inlined
+def _class_at(x: Images, height: int, row: int, column: int, classes: Array) -> int:
+    return classes[1 + row * x.width + column] if 0 <= row < height and 0 <= column < x.width else 0
+
+
+@device_function
+def _match_fields(x: Images, y: Images, padding: tuple[int, int], work: Work) -> bool:
+    """Fill `sources`. True if any field is all zeros or repeats an earlier one."""
+    _, classes, _, sources, table = work
+    _clear(table)
+    height, found = x.pixels // x.width, False
+    for row in range(y.pixels // y.width):
+        for column in range(y.width):
+            field = 1 + row * y.width + column
+            top, left = row - padding[0], column - padding[1]
+            sources[field], key, highest = field, 0, 0
+            for tap in range(9):
+                member = _class_at(x, height, top + tap // 3, left + tap % 3, classes)
+                if member == _UNIQUE:
+                    break
+                key, highest = key * 0x9E3779B1 + member, max(highest, member)
+            else:
+                slot = _slot(key, table)
+                while highest and table[slot] != _EMPTY and sources[field] == field:
+                    other = table[slot]
+                    other_top, other_left = (other - 1) // y.width - padding[0], (other - 1) % y.width - padding[1]
+                    sources[field] = other
+                    for tap in range(9):
+                        theirs = _class_at(x, height, other_top + tap // 3, other_left + tap % 3, classes)
+                        if theirs != _class_at(x, height, top + tap // 3, left + tap % 3, classes):
+                            sources[field] = field
+                    slot = (slot + 1) & (len(table) - 1)
+                if not highest:
+                    sources[field] = 0
+                elif sources[field] == field:
+                    table[slot] = field
+                found |= sources[field] != field
+    return found
+
+
+@Kernel
+def _restore(part: int, parts: int, x: Images, bias: Array, padding: tuple[int, int], y: Images, work: Work) -> None:
+    for image in range(*share(x.count, part, parts)):
+        store(work.panel, 0, LANES, 0.0)
+        for pixel in range(x.pixels + 1):
+            work.classes[pixel] = 0
+        for channel in range(0, x.channels, LANES):
+            read_run(x, image, channel, 0, x.pixels, work.panel, LANES)
+            _refine(x.pixels, work)
+            # Most images have no repeats, and the first 16 channels are enough to show it.
+            if (channel == 0 or channel + LANES >= x.channels) and not _match_fields(x, y, padding, work):
+                break
+        else:
+            for channel in range(0, y.channels, LANES):
+                store(work.panel, 0, LANES, load(bias, channel, len(bias) - channel))
+                read_run(y, image, channel, 0, y.pixels, work.panel, LANES)
+                for field in range(1, y.pixels + 1):
+                    store(work.panel, field * LANES, LANES, load(work.panel, work.sources[field] * LANES, LANES))
+                write_run(y, image, channel, 0, y.pixels, work.panel, LANES)
+
+
+def restore(x: Images, bias: Tensor, padding: tuple[int, int], y: Images) -> None:
+    cells = max(x.pixels, y.pixels) + 1
+    lists = [Scratch(size, torch.int32) for size in (cells, cells, cells, 4 << (cells - 1).bit_length())]
+    work = Work(Scratch(cells * LANES), *lists)
+    _restore(parts_for(x.count, x.count * cells * LANES), x, bias, padding, y, work)

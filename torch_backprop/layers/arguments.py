@@ -1,0 +1,40 @@
+"""Checks that functionals share. A failed check hands the call to PyTorch, which raises its own error."""
+
+import numbers
+from typing import Any
+
+from torch import SymInt, Tensor
+
+
+def per_dimension(value: Any, dims: int, least: int) -> tuple[int, ...]:
+    """An integer or a sequence of them, as one for each dimension. Empty unless all are at least `least`."""
+    values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
+    values = values * dims if len(values) == 1 else values
+    if len(values) != dims or not all(is_integer(each) and each >= least for each in values):
+        return ()
+    return tuple(each if isinstance(each, (int, SymInt)) else int(each) for each in values)  # type: ignore[misc]
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, (int, SymInt, numbers.Integral)) and not isinstance(value, bool)
+
+
+def is_dim(dim: Any, x: Tensor) -> bool:
+    rank = max(x.dim(), 1)
+    return is_integer(dim) and -rank <= dim < rank
+
+
+def alike(x: Tensor, *others: Any) -> bool:
+    """Is each of the others None, or a tensor with the dtype and device of `x`?"""
+    return all(
+        other is None or (isinstance(other, Tensor) and other.dtype is x.dtype and other.device == x.device)
+        for other in others
+    )
+
+
+def expands_to(tensor: Tensor | None, x: Tensor) -> bool:
+    """Is `tensor` None, or does it broadcast to the shape of `x`?"""
+    if tensor is None or tensor.shape == x.shape:
+        return True
+    pairs = zip(reversed(tensor.shape), reversed(x.shape), strict=False)
+    return tensor.dim() <= x.dim() and all(size == 1 or size == full for size, full in pairs)

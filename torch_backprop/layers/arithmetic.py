@@ -1,0 +1,93 @@
+"""The nodes of a computation graph: add and multiply, with broadcasting. `b` may also be a number."""
+
+import torch
+from torch import Tensor, nn
+
+from torch_backprop.core import Context, Function, apply, destination, twin
+from torch_backprop.layers.arguments import expands_to
+from torch_backprop.layers.sums import unbroadcast
+
+
+def _shape(value: Tensor | float) -> tuple[int, ...]:
+    return value.shape if isinstance(value, Tensor) else ()
+
+
+class AddFunction(Function):
+    """y = a + alpha b. Both inputs get the gradient, summed over any dimension they were broadcast along. Saves nothing."""
+
+    replayable = overwrites = True
+
+    @staticmethod
+    def forward(ctx: Context, a: Tensor, b: Tensor | float, alpha: float) -> Tensor:
+        ctx.a_shape, ctx.b_shape, ctx.alpha = a.shape, _shape(b), alpha
+        return torch.add(a, b, alpha=alpha, out=destination(ctx))
+
+    @staticmethod
+    def backward(ctx: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
+        needs_da, needs_db, _ = ctx.needs_input_grad
+        da = unbroadcast(dy, ctx.a_shape) if needs_da else None
+        db = unbroadcast(dy if ctx.alpha == 1 else dy * ctx.alpha, ctx.b_shape) if needs_db else None
+        return da, db, None
+
+
+class MultiplyFunction(Function):
+    """y = a b. Each input gets dy times the other: da = dy b and db = dy a. Saves each for the other's gradient."""
+
+    replayable = True
+
+    @staticmethod
+    def forward(ctx: Context, a: Tensor, b: Tensor | float) -> Tensor:
+        needs_da, needs_db = ctx.needs_input_grad
+        ctx.a_shape, ctx.b_shape, ctx.factor = a.shape, _shape(b), None if isinstance(b, Tensor) else b
+        ctx.save_for_backward(a if needs_db else None, b if needs_da and isinstance(b, Tensor) else None)
+        return a * b
+
+    @staticmethod
+    def backward(ctx: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
+        a, b = ctx.saved_tensors
+        needs_da, needs_db = ctx.needs_input_grad
+        da = unbroadcast(dy * (ctx.factor if b is None else b), ctx.a_shape) if needs_da else None
+        return da, unbroadcast(dy * a, ctx.b_shape) if needs_db else None
+
+
+def _is_operand(value: object) -> bool:
+    return isinstance(value, (Tensor, int, float))
+
+
+def _fits_in(other: Tensor | float, x: Tensor) -> bool:
+    return expands_to(other, x) if isinstance(other, Tensor) else _is_operand(other)
+
+
+@twin(torch.add)
+def add(input: Tensor, other: Tensor | float, *, alpha: float = 1) -> Tensor:
+    return (
+        apply(AddFunction, input, other, alpha)
+        if _is_operand(other) and not isinstance(alpha, Tensor)
+        else NotImplemented
+    )
+
+
+@twin(Tensor.add_)
+def add_(input: Tensor, other: Tensor | float, *, alpha: float = 1) -> Tensor:
+    covered = _fits_in(other, input) and not isinstance(alpha, Tensor)
+    return apply(AddFunction, input, other, alpha, inplace=True) if covered else NotImplemented
+
+
+@twin(torch.mul)
+def multiply(input: Tensor, other: Tensor | float) -> Tensor:
+    return apply(MultiplyFunction, input, other) if _is_operand(other) else NotImplemented
+
+
+@twin(Tensor.mul_)
+def multiply_(input: Tensor, other: Tensor | float) -> Tensor:
+    return apply(MultiplyFunction, input, other, inplace=True) if _fits_in(other, input) else NotImplemented
+
+
+class Add(nn.Module):
+    def forward(self, a: Tensor, b: Tensor | float) -> Tensor:
+        return add(a, b)
+
+
+class Multiply(nn.Module):
+    def forward(self, a: Tensor, b: Tensor | float) -> Tensor:
+        return multiply(a, b)

@@ -1,0 +1,68 @@
+"""Layers that move values without changing them. Backward moves the gradients back."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from torch_backprop.core import Context, Function, apply, reshaped, twin
+from torch_backprop.layers.arguments import is_dim
+
+
+class FlattenFunction(Function):
+    """y holds the values of x in a new shape, so dx is dy in the old one. Saves only that shape."""
+
+    replayable = True
+
+    @staticmethod
+    def forward(ctx: Context, x: Tensor, shape: tuple[int, ...]) -> Tensor:
+        ctx.shape = x.shape
+        return reshaped(x.clone(memory_format=torch.contiguous_format), shape)
+
+    @staticmethod
+    def backward(ctx: Context, dy: Tensor) -> tuple[Tensor, None]:
+        return dy.reshape(ctx.shape), None
+
+
+@twin(torch.flatten)
+def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    """Where the strides allow a view it stays PyTorch's, because a Function cannot alias its input as a view does."""
+    if input.is_contiguous() or not (is_dim(start_dim, input) and is_dim(end_dim, input)):
+        return NotImplemented
+    start, end = start_dim % input.dim(), end_dim % input.dim()
+    merged = [dim for dim in range(start, end + 1) if input.shape[dim] > 1]
+    if all(
+        input.stride(outer) == input.stride(inner) * input.shape[inner] for outer, inner in itertools.pairwise(merged)
+    ):
+        return NotImplemented
+    return apply(FlattenFunction, input, (*input.shape[:start], -1, *input.shape[end + 1 :]))
+
+
+class Flatten(nn.Flatten):
+    def forward(self, input: Tensor) -> Tensor:
+        return flatten(input, self.start_dim, self.end_dim)
+
+
+class ConcatenateFunction(Function):
+    """y is the inputs side by side, so each one's gradient is its own slice of dy. Saves only their sizes."""
+
+    replayable = joins_inputs = True
+
+    @staticmethod
+    def forward(ctx: Context, dim: int, *pieces: Tensor) -> Tensor:
+        ctx.dim, ctx.sizes = dim, [piece.shape[dim] for piece in pieces]
+        return torch.cat(pieces, dim)
+
+    @staticmethod
+    def backward(ctx: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *dy.split(ctx.sizes, ctx.dim)
+
+
+@twin(torch.cat)
+def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    if not (isinstance(tensors, (tuple, list)) and tensors[0].dim() and is_dim(dim, tensors[0])):
+        return NotImplemented
+    if not all(isinstance(piece, Tensor) and piece.dim() == tensors[0].dim() for piece in tensors):
+        return NotImplemented
+    return apply(ConcatenateFunction, dim, *tensors)

@@ -1,0 +1,122 @@
+"""Activations that normalise along one dimension, so that every output depends on every input there."""
+
+import warnings
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from torch_backprop.core import Autocast, Context, Function, apply, twin
+from torch_backprop.kernels import pointwise
+from torch_backprop.layers.arguments import is_dim
+from torch_backprop.layers.sums import itself
+
+
+@pointwise
+def shifted_exp(x: Tensor, peak: Tensor, scale: Tensor | float) -> Tensor:
+    return torch.exp(x - peak) * scale
+
+
+@pointwise
+def shifted(x: Tensor, peak: Tensor, log_total: Tensor) -> Tensor:
+    return x - peak - log_total
+
+
+def peak_and_total(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """max(x) and sum(exp(x - max(x))). The shift cancels in softmax, and keeps exp finite."""
+    peak = x.detach().amax(dim, keepdim=True)
+    return peak, shifted_exp.sum(x, peak, 1.0, dims=(dim,))
+
+
+def probabilities(x: Tensor, dim: int) -> Tensor:
+    peak, total = peak_and_total(x, dim)
+    return shifted_exp(x, peak, 1 / total)
+
+
+def log_probabilities(x: Tensor, dim: int) -> Tensor:
+    peak, total = peak_and_total(x, dim)
+    return shifted(x, peak, total.log())
+
+
+@pointwise
+def times(dy: Tensor, y: Tensor) -> Tensor:
+    return dy * y
+
+
+@pointwise
+def softmax_backward(dy: Tensor, y: Tensor, expected_dy: Tensor) -> Tensor:
+    return y * (dy - expected_dy)
+
+
+class SoftmaxFunction(Function):
+    """y = exp(x) / sum(exp(x)) along `dim`.
+
+    dy_i/dx_j = y_i (delta_ij - y_j), so dx = y (dy - sum(dy y)): multiplying by that Jacobian never needs it built.
+    Saves y.
+    """
+
+    replayable = needs_float32 = True
+
+    @staticmethod
+    def forward(ctx: Context, x: Tensor, dim: int) -> Tensor:
+        y = probabilities(x.contiguous(), dim)
+        ctx.save_for_backward(y)
+        ctx.dim = dim
+        return y
+
+    @staticmethod
+    def backward(ctx: Context, dy: Tensor) -> tuple[Tensor, None]:
+        (y,) = ctx.saved_tensors
+        return softmax_backward(dy, y, times.sum(dy, y, dims=(ctx.dim,))), None
+
+
+@pointwise
+def log_softmax_backward(dy: Tensor, y: Tensor, sum_dy: Tensor) -> Tensor:
+    return dy - torch.exp(y) * sum_dy
+
+
+class LogSoftmaxFunction(Function):
+    """y = x - log(sum(exp(x))) along `dim`. dy_i/dx_j = delta_ij - exp(y_j), so dx = dy - exp(y) sum(dy). Saves y."""
+
+    replayable = needs_float32 = True
+
+    @staticmethod
+    def forward(ctx: Context, x: Tensor, dim: int) -> Tensor:
+        y = log_probabilities(x.contiguous(), dim)
+        ctx.save_for_backward(y)
+        ctx.dim = dim
+        return y
+
+    @staticmethod
+    def backward(ctx: Context, dy: Tensor) -> tuple[Tensor, None]:
+        (y,) = ctx.saved_tensors
+        return log_softmax_backward(dy, y, itself.sum(dy, dims=(ctx.dim,))), None
+
+
+def _along_dim(op: type[Function], stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def functional(
+        input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        if dim is None:
+            message = f"Implicit dimension choice for {stock.__name__} has been deprecated. Pass dim=X."
+            warnings.warn(message, stacklevel=_stacklevel)
+            dim = 0 if input.dim() in (0, 1, 3) else 1
+        if not is_dim(dim, input) or not (dtype is None or dtype.is_floating_point):
+            return NotImplemented
+        return apply(op, input if dtype is None else input.to(dtype), dim % max(input.dim(), 1))
+
+    return twin(stock, Autocast.FLOAT32_OFF_CPU)(functional)
+
+
+softmax, log_softmax = _along_dim(SoftmaxFunction, F.softmax), _along_dim(LogSoftmaxFunction, F.log_softmax)
+
+
+class Softmax(nn.Softmax):
+    def forward(self, input: Tensor) -> Tensor:
+        return softmax(input, self.dim, _stacklevel=6)
+
+
+class LogSoftmax(nn.LogSoftmax):
+    def forward(self, input: Tensor) -> Tensor:
+        return log_softmax(input, self.dim, _stacklevel=6)
