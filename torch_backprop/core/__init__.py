@@ -4,7 +4,7 @@ from torch_backprop.core.application import apply
 from torch_backprop.core.function import Context, Function, destination
 from torch_backprop.core.packing import pack, save_packed, saved_packed, unpack
 from torch_backprop.core.paths import differentiating, readable, without_history
-from torch_backprop.core.twins import Autocast, twin
+from torch_backprop.core.twins import Autocast, twin, with_autocast
 from torch_backprop.core.layout import arranged, in_its_format, memory_format
 from torch_backprop.core.private import reshaped
 from torch_backprop.core.variants import widen
@@ -27,5 +27,6 @@ __all__ = [
     "twin",
     "unpack",
     "widen",
+    "with_autocast",
     "without_history",
 ]

@@ -15,7 +15,7 @@ from torch_backprop.core.variants import HALF, in_place, widen, widened
 def apply(op: type[Function], *args: Any, inplace: bool = False) -> Tensor:
     """`op.apply(*args)`, with replay, torch.func and half precision. `inplace` writes over the first argument."""
     x = args[0]
-    half = op.needs_float32 and x.dtype in HALF
+    half = op.widens() and x.dtype in HALF
     compiling = torch.compiler.is_compiling()
     traced = compiling or private.transforms_active()
 

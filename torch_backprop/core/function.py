@@ -44,6 +44,15 @@ class Function(torch.autograd.Function):
     needs_float32: ClassVar[bool] = False
     """Both passes compute in float32 on half-precision inputs. What they save stays in half precision."""
 
+    def __init_subclass__(cls) -> None:
+        # torch.compile can call a Function's static methods, but cannot read its attributes.
+        needs_float32 = cls.needs_float32
+        cls.widens = staticmethod(lambda: needs_float32)  # type: ignore[method-assign]
+
+    @staticmethod
+    def widens() -> bool:
+        return False
+
 
 def destination(ctx: Context) -> Tensor | None:
     """The tensor that `forward` should write its result into, or None for a new one."""

@@ -12,6 +12,8 @@ from torch.autograd.graph import Node
 
 _C: Any = torch._C
 
+EXTENSION_PATH: str = _C.__file__
+
 # Stand-ins for ordinary tensors that PyTorch's own tracers make.
 TRACING_TENSORS = (FakeTensor, FunctionalTensor)
 
@@ -127,3 +129,17 @@ def check_input_dim(norm: Any, x: Tensor) -> None:
     """Raise a norm module's own error if the input has the wrong number of dimensions."""
     if isinstance(x, Tensor):  # torch.fx passes a proxy, whose rank is unknown
         norm._check_input_dim(x)
+
+
+def map_tensors(function: Any, values: Any) -> Any:
+    """Apply a function to the tensors in any nesting of containers."""
+    return torch.utils._pytree.tree_map_only(Tensor, function, values)
+
+
+# Where a module keeps its own parameters and buffers.
+TENSOR_TABLES = ("_parameters", "_buffers")
+
+
+def profiler_range(name: str) -> Any:
+    """A context that torch.profiler shows under this name, and that costs next to nothing when it is off."""
+    return _C._profiler._RecordFunctionFast(name)

@@ -50,14 +50,17 @@ def stock_only() -> Iterator[None]:
         _switch.stock = before
 
 
-def twin(stock: Callable[..., Any], autocast: Autocast = Autocast.KEEP) -> Callable[[Callable[P, R]], Callable[P, R]]:
+def twin(
+    stock: Callable[..., Any], autocast: Autocast | None = Autocast.KEEP
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Declare a functional the twin of `stock`, whose signature it shares.
 
     The functional sees only dense tensors, already cast for autocast, the first of them floating-point and not empty.
     It returns `NotImplemented` for arguments that it does not cover, and `stock` runs instead. That includes invalid
     arguments, which therefore raise exactly what PyTorch raises.
+
+    A functional that is composed of others passes `autocast=None`, which leaves autocast on for them.
     """
-    on_cpu, elsewhere = autocast.value
 
     def decorate(ours: Callable[P, R]) -> Callable[P, R]:
         @functools.wraps(ours)
@@ -70,8 +73,8 @@ def twin(stock: Callable[..., Any], autocast: Autocast = Autocast.KEEP) -> Calla
             x = x[0] if isinstance(x, (list, tuple)) and x else x
             result = NotImplemented
             if isinstance(x, Tensor) and _covered(x, (*args, *kwargs.values())) and (compiling or not _switch.stock):
-                if private.autocast_active() and _autocasting(x):
-                    result = _call_cast(ours, on_cpu if x.is_cpu else elsewhere, x.device.type, args, kwargs)
+                if autocast is not None and private.autocast_active():
+                    result = with_autocast(autocast, ours, x, *args, **kwargs)
                 else:
                     result = ours(*args, **kwargs)
             return stock(*args, **kwargs) if result is NotImplemented else result
@@ -109,17 +112,21 @@ def _foreign(kind: type[Tensor]) -> bool:
 
 
 def _autocasting(x: Tensor) -> bool:
-    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    return private.autocast_active() and not x.is_meta and torch.is_autocast_enabled(x.device.type)
 
 
-def _call_cast(ours: Callable[..., Any], policy: str, device: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    if policy == "refuse":
+def with_autocast(policy: Autocast, function: Callable[..., Any], x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """`function(*args, **kwargs)`, with its arguments cast as autocast would on the device of `x`, and autocast off."""
+    if not _autocasting(x):
+        return function(*args, **kwargs)
+    action, device = policy.value[0 if x.is_cpu else 1], x.device.type
+    if action == "refuse":
         return NotImplemented
-    dtype = torch.get_autocast_dtype(device) if policy == "lower" else torch.float32
+    dtype = torch.get_autocast_dtype(device) if action == "lower" else torch.float32
 
     def cast(value: Any) -> Any:
         eligible = isinstance(value, Tensor) and value.is_floating_point() and value.dtype is not torch.float64
-        return value.to(dtype) if eligible and policy != "keep" else value
+        return value.to(dtype) if eligible and action != "keep" else value
 
     with torch.autocast(device, enabled=False):
-        return ours(*[cast(arg) for arg in args], **{name: cast(arg) for name, arg in kwargs.items()})
+        return function(*[cast(arg) for arg in args], **{name: cast(arg) for name, arg in kwargs.items()})

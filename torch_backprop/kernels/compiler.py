@@ -1,5 +1,6 @@
 """Turning a formula's Python source into a function of vectors."""
 
+import dis
 import types
 from collections.abc import Callable
 from typing import Any
@@ -32,8 +33,9 @@ class Vectorised:
             raise UnsupportedError(f"{function.__name__} is a closure")
         constants = [constant for constant in code.co_consts if not isinstance(constant, types.CodeType)]
         self._code.append(f"{code.co_code.hex()} {constants} {code.co_names} {function.__defaults__}")
+        read = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
         namespace = {"__name__": function.__module__}
-        for name in filter(function.__globals__.__contains__, code.co_names):
+        for name in filter(function.__globals__.__contains__, dict.fromkeys(read)):
             value = function.__globals__[name]
             self._bindings.append((function.__globals__, name, value))
             value = value.function if isinstance(value, Formula) else value

@@ -138,7 +138,10 @@ def _launch(formula: Callable[..., Any], loop: str, call: "_Call", parts: int, o
         if entry == () or (entry and not entry[0].is_current()):
             vectorised = Vectorised(formula)
             body = _loops(vectorised.function, _fetcher(call.kinds))[loop]
-            entry = _kernels[key] = vectorised, Kernel(body, f"{call.kinds} {vectorised.identity}")
+            entry = _kernels[key] = (
+                vectorised,
+                Kernel(body, f"{formula.__name__}.{loop}", f"{call.kinds} {vectorised.identity}"),
+            )
         if entry:
             entry[1](parts, out, call.grid, call.operands)
     except NumbaError as error:

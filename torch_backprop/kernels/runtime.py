@@ -1,15 +1,15 @@
 """Compiling, caching and launching kernels.
 
-A kernel is a serial function `body(part, parts, *arguments)` that does its share of the work. One small launcher runs
-the shares on threads, so only that launcher pays for Numba's slow parallel compilation.
+A kernel is a serial function `body(part, parts, *arguments)` that does its share of the work. Threads take shares until
+none is left. The result depends on the number of shares, and never on which thread took which.
 """
 
+import array
 import functools
 import hashlib
+import itertools
 import logging
-import os
 import struct
-import threading
 import types as python_types
 from collections.abc import Callable
 from pathlib import Path
@@ -19,12 +19,12 @@ import numba
 import torch
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils, event
+from numba.core import event
 from numba.extending import intrinsic
 from torch import Tensor
 
 from torch_backprop.core import paths, private
-from torch_backprop.kernels import memory, simd
+from torch_backprop.kernels import memory, simd, threads
 
 _ELEMENTS = {
     torch.float32: types.float32,
@@ -35,7 +35,7 @@ _ELEMENTS = {
     torch.int64: types.int64,
 }
 _WORD = ir.IntType(64)
-_SHARE = ir.FunctionType(_WORD, [_WORD] * 3)  # (address of the arguments, part, parts) -> 1, or 0 after an exception
+_TAKEN, _FINISHED, _PARTS, _ARGUMENTS = range(4)  # the words that a launch hands to its threads
 
 
 class Written(NamedTuple):
@@ -99,7 +99,7 @@ def _decoder(arguments: Any) -> Any:
     def decode(typer: Any, words: Any, part: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             start = builder.inttoptr(args[0], _WORD.as_pointer())
-            words = (builder.load(builder.gep(start, [simd.index(slot)])) for slot in range(1 << 16))
+            words = (builder.load(builder.gep(start, [simd.index(slot)])) for slot in itertools.count(_ARGUMENTS))
 
             def read(kind: Any) -> Any:
                 if isinstance(kind, types.BaseTuple):
@@ -109,10 +109,10 @@ def _decoder(arguments: Any) -> Any:
                 if not isinstance(kind, types.Array):
                     return next(words)
                 address, length, per_part = next(words), next(words), next(words)
-                array, size = context.make_array(kind)(context, builder), simd.index(kind.dtype.bitwidth // 8)
-                data = builder.inttoptr(builder.add(address, builder.mul(args[1], per_part)), array.data.type)
-                context.populate_array(array, data=data, shape=[length], strides=[size], itemsize=size, meminfo=None)
-                return array._getvalue()
+                result, size = context.make_array(kind)(context, builder), simd.index(kind.dtype.bitwidth // 8)
+                data = builder.inttoptr(builder.add(address, builder.mul(args[1], per_part)), result.data.type)
+                context.populate_array(result, data=data, shape=[length], strides=[size], itemsize=size, meminfo=None)
+                return result._getvalue()
 
             return read(arguments)
 
@@ -128,9 +128,21 @@ def _sources_digest() -> str:
     return hashlib.sha256(sources).hexdigest()
 
 
-def _entry(words: int, part: int, parts: int) -> int:
-    BODY(part, parts, *DECODE(words, part))  # type: ignore[name-defined]  # noqa: F821 (bound by `_compile`)
-    return 1
+@intrinsic
+def _fetch_and_add(typer: Any, words: Any, slot: Any, amount: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        word = builder.gep(builder.inttoptr(args[0], _WORD.as_pointer()), [args[1]])
+        return builder.atomic_rmw("add", word, args[2], "acq_rel")
+
+    return types.int64(types.int64, types.int64, types.int64), generate
+
+
+def _entry(words: int) -> None:
+    parts, part = _fetch_and_add(words, _PARTS, 0), _fetch_and_add(words, _TAKEN, 1)
+    while part < parts:
+        BODY(part, parts, *DECODE(words, part))  # type: ignore[name-defined]  # noqa: F821 (bound by `_compile`)
+        _fetch_and_add(words, _FINISHED, 1)
+        part = _fetch_and_add(words, _TAKEN, 1)
 
 
 class _Announcer(event.Listener):
@@ -148,93 +160,35 @@ class _Announcer(event.Listener):
 def _compile(body: Any, identity: str, description: Any) -> Any:
     arguments = _numba_type(description)
     key = f"{_sources_digest()} {identity} {arguments} {numba.config.BOUNDSCHECK} {simd.AVX512}"
-    names = {"BODY": body, "DECODE": _decoder(arguments), "__name__": __name__}
+    names = {**globals(), "BODY": body, "DECODE": _decoder(arguments)}
     entry = python_types.FunctionType(_entry.__code__, names)
     # Numba names the cache file and the symbol after this.
     entry.__qualname__ = f"{body.__name__}_{hashlib.sha256(key.encode()).hexdigest()[:20]}"
     with event.install_listener("numba:compile", _Announcer()):
-        return numba.cfunc("int64(int64, int64, int64)", cache=True, _nrt=False)(entry)
-
-
-@intrinsic
-def _call_share(typer: Any, function: Any, words: Any, part: Any, parts: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.call(builder.inttoptr(args[0], _SHARE.as_pointer()), args[1:])
-
-    return types.int64(*[types.int64] * 4), generate
-
-
-@intrinsic
-def _address_of(typer: Any, words: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.ptrtoint(cgutils.create_struct_proxy(words)(context, builder, args[0]).data, _WORD)
-
-    return types.int64(words), generate
-
-
-@numba.njit(parallel=True, nogil=True, cache=True)
-def _run_on_threads(function: int, words: bytes, parts: int) -> int:
-    address, finished = _address_of(words), 0
-    for part in numba.prange(parts):
-        finished += _call_share(function, address, part, parts)
-    return finished
-
-
-@numba.njit(nogil=True, cache=True)
-def _run_here(function: int, words: bytes, parts: int) -> int:
-    finished = 0
-    for part in range(parts):
-        finished += _call_share(function, _address_of(words), part, parts)
-    return finished
-
-
-class _Pool:
-    """Numba's threads. Its workqueue layer is not thread-safe, and its OpenMP layer kills a forked child that uses it."""
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.usable = True
-        self.local = threading.local()
-
-    def run(self, function: int, words: bytes, parts: int) -> int:
-        if parts == 1 or not self.usable:
-            return _run_here(function, words, parts)
-        with self.lock:
-            threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
-            if getattr(self.local, "threads", None) != threads:
-                before = torch.get_num_threads()
-                numba.set_num_threads(threads)
-                self.local.threads = threads
-                if torch.get_num_threads() != before:  # the two share an OpenMP runtime, and Numba's start resets it
-                    torch.set_num_threads(before)
-            return _run_on_threads(function, words, parts)
-
-    def disable(self) -> None:
-        self.usable = False
-
-
-_pool = _Pool()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.disable)
+        return numba.cfunc("void(int64)", cache=True, _nrt=False)(entry)
 
 
 class Kernel:
     """Call it as `kernel(parts, *arguments)`. It compiles once for each combination of types, whatever the shapes."""
 
-    def __init__(self, body: Callable[..., None], identity: str = "") -> None:
+    def __init__(self, body: Callable[..., None], name: str = "", identity: str = "") -> None:
+        self.name = name or f"{body.__module__.rpartition('.')[2]}.{body.__name__.lstrip('_')}"
         self.body = simd.inlined(body)
         self.identity = f"{body.__module__}.{body.__qualname__} {identity}"
         self._compiled: dict[Any, Any] = {}
 
     def __call__(self, parts: int, *arguments: Any) -> None:
-        words: list[int] = []
+        words = [0, 0, parts]
         alive: list[Tensor] = []
         description = _encode(arguments, parts, words, alive)
         compiled = self._compiled.get(description)
         if compiled is None:
             compiled = self._compiled.setdefault(description, _compile(self.body, self.identity, description))
-        if _pool.run(compiled.address, struct.pack(f"{len(words)}q", *words), parts) != parts:
-            raise RuntimeError(f"the kernel {self.body.__name__} raised an exception")
+        shared = array.array("q", words)
+        with private.profiler_range(f"torch_backprop::{self.name}"):
+            threads.run(compiled, shared.buffer_info()[0], parts)
+        if shared[_FINISHED] != parts:
+            raise RuntimeError(f"the kernel {self.name} raised an exception")
 
 
 def parts_for(items: int, work: int, grain: int = 1 << 14) -> int:

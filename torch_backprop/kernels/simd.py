@@ -104,9 +104,7 @@ def _first_lanes(builder: Any, count: Any) -> Any:
 
 
 def _whole_or_masked(builder: Any, count: Any, whole: Callable[[], Any], masked: Callable[[], Any]) -> None:
-    if AVX512:  # masks are free
-        masked()
-        return
+    """Even with AVX-512, masked accesses stream from memory at half the speed of whole ones."""
     with builder.if_else(builder.icmp_signed(">=", count, index(LANES)), likely=True) as (if_whole, if_masked):
         with if_whole:
             whole()

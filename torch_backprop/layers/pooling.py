@@ -178,6 +178,7 @@ max_pool3d = _max_pool(3, F.max_pool3d, Autocast.FLOAT32_ON_CPU)
 
 
 def _average(x: Tensor, windows: Windows, count_padding: bool, divisor: int | None) -> Tensor:
+    x = x.contiguous() if len(windows.axes) == 3 else x  # PyTorch gives no other layout for these
     return _on_batch(lambda x, windows: apply(AvgPoolFunction, x, windows, count_padding, divisor), x, windows)
 
 

@@ -39,7 +39,7 @@ class NLLFunction(Function):
         ctx.shape, ctx.ignore_index, ctx.reduction = x.shape, ignore_index, reduction
         counted, classes, weights = picks(labels, weight, ignore_index, x.dtype)
         losses = -weights * x.gather(1, classes.unsqueeze(1)).squeeze(1)
-        return reduced(torch.where(counted, losses, 0.0), reduction, weights.sum())
+        return reduced(torch.where(counted, losses, 0.0).contiguous(), reduction, weights.sum())
 
     @staticmethod
     def backward(ctx: Context, dloss: Tensor) -> tuple[Tensor | None, ...]:

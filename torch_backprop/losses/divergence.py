@@ -49,7 +49,7 @@ def kl_div(
         return NotImplemented
     if reduction == "mean" and size_average is None and reduce is None:
         warnings.warn("reduction 'mean' divides by every element; 'batchmean' gives the KL divergence.", stacklevel=3)
-    dtype = torch.result_type(input, target)
+    dtype = torch.promote_types(input.dtype, target.dtype)
     x, target = torch.broadcast_tensors(input.to(dtype), target.to(dtype))
     loss = apply(KLDivFunction, x, target, log_target, "sum" if reduction == "batchmean" else reduction)
     return loss / input.shape[0] if reduction == "batchmean" and input.dim() else loss

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_backprop.core import Autocast, Context, Function, apply, twin
+from torch_backprop.core import Autocast, Context, Function, apply, twin, with_autocast
 from torch_backprop.kernels import pointwise
 from torch_backprop.layers.arithmetic import multiply
 from torch_backprop.losses.reduction import REDUCTIONS, chosen, reduced, unreduced
@@ -53,7 +53,7 @@ def broadcast_pair(x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     return x.to(dtype), target.to(dtype)
 
 
-@twin(F.mse_loss, Autocast.FLOAT32)
+@twin(F.mse_loss, autocast=None)
 def mse_loss(
     input: Tensor,
     target: Tensor,
@@ -67,7 +67,7 @@ def mse_loss(
         return NotImplemented
     x, target = broadcast_pair(input, target)
     if weight is None:
-        return apply(MSEFunction, x, target, reduction)
+        return with_autocast(Autocast.FLOAT32, apply, x, MSEFunction, x, target, reduction)
     return reduced(multiply(apply(MSEFunction, x, target, "none"), weight), reduction, weight.sum())
 
 

@@ -1,0 +1,32 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_default(monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.delenv("TORCH_BACKPROP_KERNELS", raising=False)
+
+
+@pytest.fixture(params=["cpu", *(["cuda"] if torch.cuda.is_available() else [])])
+def device(request, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    return request.param
+
+
+@pytest.fixture(params=["always", "never"])
+def policy(request, monkeypatch):
+    monkeypatch.setenv("TORCH_BACKPROP_KERNELS", request.param)
+    return request.param
+
+
+@pytest.fixture
+def always(monkeypatch):
+    """Kernels, packing and replay run however small the input."""
+    monkeypatch.setenv("TORCH_BACKPROP_KERNELS", "always")

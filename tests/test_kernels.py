@@ -1,0 +1,328 @@
+"""Each kernel against the formula that it stands in for, on awkward shapes."""
+
+import copy
+import inspect
+import math
+import sys
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import torch_backprop as tb
+from tests.helpers import assert_all_near, assert_near, kernels, launches, run
+from torch_backprop.core import pack, unpack
+from torch_backprop.core.packing import Packed
+from torch_backprop.kernels import accelerated, pointwise, registry
+from torch_backprop.layers import activation, convolution, dropout, linear, normalization
+from torch_backprop.layers.sums import itself
+
+pytestmark = pytest.mark.usefixtures("always")
+formats = st.sampled_from([torch.contiguous_format, torch.channels_last])
+channels = st.one_of(st.integers(1, 20), st.sampled_from([31, 33, 48, 65, 130]))
+
+
+def unit_geometry(padding=(1, 1)):
+    return convolution.Geometry((1, 1), padding, (1, 1), 1)
+
+
+def in_float64(*args):
+    return [arg.double() if torch.is_tensor(arg) else arg for arg in args]
+
+
+@given(
+    st.integers(1, 5),
+    channels,
+    channels,
+    st.tuples(*[st.integers(1, 21)] * 2),
+    st.tuples(*[st.integers(0, 3)] * 2),
+    formats,
+    formats,
+)
+def test_winograd(batch, inputs, outputs, size, padding, form, weight_form):
+    size = [max(side, 3 - 2 * pad) for side, pad in zip(size, padding, strict=True)]
+    x = torch.randn(batch, inputs, *size).to(memory_format=form)
+    weight, bias = torch.randn(outputs, inputs, 3, 3).to(memory_format=weight_form), torch.randn(outputs)
+    geometry = unit_geometry(padding)
+    dy = torch.randn(geometry.output_shape(x.shape, weight.shape)).to(memory_format=form)
+    for formula, args in (
+        (convolution.convolve, (x, weight, bias, geometry)),
+        (convolution.input_gradient, (dy, weight, x.shape, geometry)),
+        (convolution.weight_gradient, (dy, x, weight.shape, geometry)),
+    ):
+        with launches() as names:
+            got = formula(*args)
+        assert any("winograd" in name for name in names)
+        assert_near(got, formula.__wrapped__(*in_float64(*args)))
+    assert convolution.convolve(x, weight, bias, geometry).stride() == F.conv2d(x, weight, bias, 1, padding).stride()
+
+
+@pytest.mark.parametrize("shape", [(1, 3, 5, 9, 301), (1, 17, 16, 150, 6), (70, 5, 7, 4, 4), (2, 400, 200, 5, 5)])
+def test_winograd_in_many_blocks_and_slices(shape):
+    batch, inputs, outputs, *size = shape
+    stock, x = torch.nn.Conv2d(inputs, outputs, 3, padding=1), torch.randn(batch, inputs, *size).requires_grad_()
+    got = run(tb.convert(stock), x, ours=True)
+    assert_all_near(got, run(tb.revert(stock).double(), x.double(), ours=False))
+
+
+def strokes(background):
+    """Thick bars and a diagonal band on a flat ground, as in handwriting."""
+    x = torch.full((4, 1, 27, 26), background)
+    x[:2, :, 5:12, 3:20], x[1:, :, 9:22, 11:17] = torch.rand(2, 1, 7, 17), 1.0
+    x[3, 0] = torch.where((torch.arange(27)[:, None] + torch.arange(26) - 26).abs() < 5, 0.75, background)
+    return x
+
+
+@pytest.mark.parametrize("background", [0.0, -0.42])
+@pytest.mark.parametrize("form", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("norm", [torch.nn.Identity, torch.nn.BatchNorm2d])
+def test_flat_backgrounds_and_zero_biases_break_ties_as_stock_does(background, form, norm):
+    nn = torch.nn
+    first, second = nn.Conv2d(1, 20, 3, padding=1), nn.Conv2d(20, 18, 3)
+    nn.init.zeros_(first.bias), nn.init.zeros_(second.bias)
+    model = nn.Sequential(first, norm(20), nn.ReLU(), second, nn.ReLU(), nn.MaxPool2d(3, 2))
+    x = strokes(background).to(memory_format=form).requires_grad_()
+    want = run(model, x, ours=False)
+    with launches() as names:
+        got = run(tb.convert(model), x, ours=True)
+    assert names.count("winograd_loops.convolve") == 4
+    assert_all_near(got[:3], want[:3])
+    assert torch.equal(got[0] == 0, want[0] == 0)
+
+
+def test_the_input_gradient_is_exactly_zero_outside_the_receptive_field():
+    dy = torch.zeros(2, 5, 12, 12)
+    dy[0, 3, 6, 5] = 1
+    dx = convolution.input_gradient(dy, torch.randn(5, 4, 3, 3), (2, 4, 12, 12), unit_geometry())
+    assert dx.count_nonzero() == dx[0, :, 5:8, 4:7].count_nonzero() == 4 * 9
+
+
+@pytest.mark.parametrize("kind", ["identity", "laplacian", "pruned"])
+def test_filters_that_make_their_own_zeros_stay_exact(kind):
+    x, weight = torch.randn(2, 4, 13, 13).relu().round(), torch.randn(4, 4, 3, 3)
+    if kind == "identity":
+        torch.nn.init.dirac_(weight)
+    elif kind == "laplacian":
+        weight[2] = torch.tensor([[1, 1, 1], [1, -8, 1], [1, 1, 1]])
+    else:
+        weight[1, 1:] = 0
+    assert torch.equal(tb.nn.functional.conv2d(x, weight), F.conv2d(x, weight))
+
+
+@pytest.mark.parametrize("value", [math.inf, math.nan])
+def test_a_value_that_is_not_finite_spreads_no_further_than_in_stock(value):
+    x, layer = torch.randn(2, 3, 12, 12), torch.nn.Conv2d(3, 4, 3)
+    x[1, 2, 0, 5] = value
+    want = run(layer, x.requires_grad_(), ours=False)
+    assert_all_near(run(tb.convert(layer), x, ours=True), want)
+
+
+@st.composite
+def pools(draw):
+    dims = draw(st.integers(1, 3))
+    size = [draw(st.integers(4, 30 // dims)) for _ in range(dims)]
+    taps = [draw(st.integers(1, 4)) for _ in range(dims)]
+    options = (taps, [draw(st.integers(1, 3)) for _ in taps], [draw(st.integers(0, each // 2)) for each in taps])
+    name, args = draw(
+        st.sampled_from(
+            [
+                ("MaxPool", (*options, 1, False, draw(st.booleans()))),
+                ("AvgPool", (*options, draw(st.booleans()), draw(st.booleans()))),
+                ("AdaptiveAvgPool", ([draw(st.integers(2, 9)) for _ in taps],)),
+            ]
+        )
+    )
+    x = torch.randn(draw(st.integers(1, 3)), *size, draw(st.integers(1, 35))).movedim(-1, 1)
+    return getattr(torch.nn, f"{name}{dims}d")(*args), x.contiguous() if draw(st.booleans()) else x
+
+
+@given(pools(), st.booleans())
+def test_pooling(pool_and_input, awkward):
+    pool, x = pool_and_input
+    if awkward:  # ties, NaNs and windows of nothing but -inf
+        x = x.round().masked_fill(x > 1.5, math.nan).masked_fill(x < 0, -math.inf)
+    want = run(pool, x.requires_grad_(), ours=False)
+    with launches() as names:
+        assert_all_near(run(tb.convert(pool), x, ours=True), want)
+    assert sum(name.startswith("pooling") for name in names) == 2
+    with kernels("never"):
+        assert_all_near(run(pool, x, ours=True), want)
+
+
+@st.composite
+def permuted(draw):
+    shape = draw(st.lists(st.sampled_from([1, 2, 3, 7, 16, 37]), min_size=1, max_size=4))
+    order = draw(st.permutations(range(len(shape))))
+    return torch.randn(shape).permute(order)
+
+
+@given(permuted(), st.data())
+def test_broadcasting_and_sums(x, data):
+    dims = tuple(data.draw(st.sets(st.integers(0, x.dim() - 1), min_size=1)))
+    mean, scale = x.mean(dims, keepdim=True), torch.randn([data.draw(st.sampled_from([1, size])) for size in x.shape])
+    got = normalization.normalized(x, mean, scale, 0.5)
+    assert_near(got, normalization.normalized.function(*in_float64(x, mean, scale, 0.5)))
+    want = normalization.squared_deviation.function(*in_float64(x, scale)).sum(dims, keepdim=True)
+    assert_near(normalization.squared_deviation.sum(x, scale, dims=dims), want)
+
+
+def test_long_sums_do_not_drift():
+    x = torch.full((3, 2, 700, 700), 0.1)
+    for each in (x, x.to(memory_format=torch.channels_last)):
+        assert_near(itself.sum(each, dims=(0, 2, 3)), x.double().sum((0, 2, 3), keepdim=True), 5e-7)
+
+
+@given(permuted())
+def test_masks_are_the_same_bits_on_both_paths(x):
+    keys = dropout.new_key(x.device)
+    for make in (activation.is_off, lambda x: dropout.keep_mask(x, *keys, 0.4)):
+        mask = make(x)
+        assert isinstance(mask, Packed)
+        with kernels("never"):
+            written = unpack(make(x))
+        assert torch.equal(unpack(mask), written)
+        assert torch.equal(pack(written).data, mask.data)
+
+
+@given(permuted(), st.sampled_from([2, 3, 4, 9, 16]))
+def test_packing_loses_nothing(x, limit):
+    values = torch.empty_like(x, dtype=torch.uint8).random_(limit)
+    packed = pack(values, limit)
+    assert packed.data.numel() <= values.numel() // 2 + 8
+    assert torch.equal(unpack(packed), values)
+
+
+def test_dropout_masks_look_independent():
+    n, bound = 1 << 20, 5 / 2**10  # five standard deviations
+    first, second = (tb.nn.functional.dropout(torch.ones(n), 0.5) - 1 for _ in range(2))
+    assert first.mean().abs() < bound
+    assert (first * second).mean().abs() < bound
+    assert all(
+        (first * first.roll(lag)).mean().abs() < bound for lag in (*range(1, 40), *(1 << bit for bit in range(6, 19)))
+    )
+
+
+@given(*[st.integers(1, 70)] * 3, st.booleans(), st.booleans(), st.integers(1, 2))
+def test_product(rows, depth, columns, flip_a, flip_b, gap):
+    a = torch.randn(depth, rows).T if flip_a else torch.randn(rows, depth * gap)[:, ::gap]
+    b = torch.randn(columns, depth * gap)[:, ::gap].T if flip_b else torch.randn(depth, columns)
+    bias = torch.randn(columns, 2)[:, 0]
+    assert_near(linear.product(a, b, bias), linear.product.__wrapped__(*in_float64(a, b, bias)))
+
+
+@pointwise
+def exp(x):
+    return torch.exp(x)
+
+
+@pointwise
+def log(x):
+    return torch.log(x)
+
+
+@pointwise
+def log1p(x):
+    return torch.log1p(x)
+
+
+@pytest.mark.parametrize("formula", [exp, log, log1p])
+def test_vector_functions_are_right_to_a_few_units_in_the_last_place(formula):
+    sizes = torch.cat(
+        [torch.logspace(-44, 38, 4001), torch.linspace(0, 100, 20001), torch.tensor([math.inf, math.nan])]
+    )
+    x = torch.cat([sizes, -sizes])
+    with launches() as names:
+        got = formula(x)
+    assert names
+    torch.testing.assert_close(got, formula.function(x.double()).float(), rtol=6e-7, atol=2e-38, equal_nan=True)
+
+
+def test_every_kernel_was_tested_against_the_formula_as_it_stands():
+    """After editing a formula and its kernel, put the new fingerprint that this prints into `KERNELS`."""
+    modules = [vars(module) for name, module in sys.modules.items() if name.startswith("torch_backprop.layers")]
+    for name, (_, tested) in registry.KERNELS.items():
+        formula = next(module[name] for module in modules if name in module)
+        assert registry.fingerprint(inspect.unwrap(formula)) == tested, name
+
+
+def test_an_edited_formula_loses_its_kernel():
+    source = inspect.getsource(linear.product).replace("a @ b", "2 * a @ b")
+    with pytest.MonkeyPatch.context() as patch, pytest.warns(UserWarning, match="product was edited"):  # noqa: PT031
+        patch.setattr(inspect, "getsource", lambda _: source)
+        exec(source, namespace := {"accelerated": accelerated, "Tensor": torch.Tensor})
+    assert torch.equal(namespace["product"](torch.ones(300, 300), torch.ones(300, 300)), torch.full((300, 300), 600.0))
+
+
+SLOPE = 0.25
+
+
+def leak(dy):
+    return SLOPE * dy
+
+
+def test_an_overridden_formula_is_compiled_in_its_turn(monkeypatch):
+    @pointwise
+    def leaky(dy, off):
+        return torch.where(off, leak(dy), dy)
+
+    monkeypatch.setattr(activation, "blocked", leaky)
+    x = -torch.ones(100_000, requires_grad=True)
+    for slope in (0.25, 0.5):
+        monkeypatch.setitem(globals(), "SLOPE", slope)
+        with launches() as names:
+            (dx,) = torch.autograd.grad(tb.nn.functional.relu(x).sum(), x)
+        assert "leaky.evaluate" in names
+        assert dx.unique().tolist() == [slope]
+
+
+def test_a_formula_that_does_not_compile_runs_as_written():
+    @pointwise
+    def odd(x):
+        return x.digamma()
+
+    x = torch.rand(50)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert torch.equal(odd(x), x.digamma())
+        assert torch.equal(odd(x), x.digamma())
+    assert ["does not compile" in str(each.message) for each in caught] == [True]
+
+
+@pytest.mark.parametrize(
+    ("policy", "size", "expected"), [("auto", 10, False), ("auto", 10**5, True), ("never", 10**5, False)]
+)
+def test_the_policy_picks_the_path(policy, size, expected):
+    with kernels(policy), launches() as names:
+        tb.nn.functional.relu(torch.randn(size))
+    assert bool(names) == expected
+
+
+def test_an_unknown_policy_is_refused():
+    with kernels("sometimes"), pytest.raises(ValueError, match="auto, always or never"):
+        tb.nn.functional.relu(torch.randn(3))
+
+
+def test_tracers_see_the_formula_and_not_a_kernel():
+    model = tb.convert(torch.nn.Sequential(torch.nn.Conv2d(2, 3, 3), torch.nn.BatchNorm2d(3), torch.nn.ReLU()))
+    example, x = torch.randn(2, 2, 6, 6), torch.randn(2, 2, 6, 6, requires_grad=True)
+    want = run(model, x, ours=True)
+    tracers = (
+        lambda m: make_fx(m)(example),
+        lambda m: torch.export.export(m, (example,)).module(),
+        torch.fx.symbolic_trace,
+    )
+    for trace in tracers:
+        y = trace(copy.deepcopy(model))(x)
+        assert_near(y, want[0])
+        assert_near(torch.autograd.grad(y, x, torch.ones_like(y))[0], torch.autograd.grad(model(x).sum(), x)[0])
+
+
+def test_kernels_show_in_the_profiler():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        tb.nn.Conv2d(2, 2, 3)(torch.randn(1, 2, 8, 8))
+    assert "torch_backprop::winograd_loops.convolve" in {event.key for event in profile.key_averages()}

@@ -1,0 +1,3 @@
+from torch_backprop.training.cli import main
+
+main()

@@ -1,0 +1,56 @@
+"""Running a model without changing it, its inputs or the random generators."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from torch_backprop.core import private
+
+T = TypeVar("T")
+
+
+def tensors_in(values: Any) -> Iterator[Tensor]:
+    """The tensors in any nesting of tuples, lists and dicts."""
+    if isinstance(values, Tensor):
+        yield values
+    elif isinstance(values, (tuple, list, dict)):
+        for value in values.values() if isinstance(values, dict) else values:
+            yield from tensors_in(value)
+
+
+@contextlib.contextmanager
+def isolated(model: nn.Module, inputs: T) -> Iterator[T]:
+    """Within the block the model has copies of its parameters and buffers. Yields copies of the inputs."""
+    if any(nn.parameter.is_lazy(tensor) for tensor in (*model.parameters(), *model.buffers())):
+        raise ValueError("the model has lazy layers without shapes yet: run it once first")
+    copies: dict[int, Tensor] = {}
+
+    def copy(tensor: Tensor) -> Tensor:
+        if id(tensor) not in copies:  # tied weights stay tied
+            clone, wants_gradient = tensor.detach().clone(), tensor.requires_grad
+            clone = (
+                nn.Parameter(clone, wants_gradient)
+                if isinstance(tensor, nn.Parameter)
+                else clone.requires_grad_(wants_gradient)
+            )
+            with torch.enable_grad():
+                copies[id(tensor)] = clone if tensor.is_leaf else clone.clone()
+        return copies[id(tensor)]
+
+    before = [(module, dict(vars(module))) for module in model.modules()]
+    gpus = {tensor.device.index for tensor in (*model.parameters(), *tensors_in(inputs)) if tensor.is_cuda}
+    try:
+        for module, attributes in before:
+            for name in private.TENSOR_TABLES:
+                vars(module)[name] = {
+                    key: None if each is None else copy(each) for key, each in attributes[name].items()
+                }
+        with torch.random.fork_rng(devices=sorted(gpus)):
+            yield private.map_tensors(copy, inputs)
+    finally:
+        for module, attributes in before:
+            vars(module).clear()
+            vars(module).update(attributes)

@@ -1,0 +1,173 @@
+"""`summary`: whose backward runs in each layer, and the memory that it holds."""
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+
+from torch_backprop.core import Function, private, replay
+from torch_backprop.core.twins import stock_only
+from torch_backprop.inspection.isolation import isolated, tensors_in
+
+# Graph nodes that only alias, copy or cast. They say nothing about whose mathematics runs.
+_PLUMBING = (
+    *("AccumulateGrad", "View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Permute", "TBackward"),
+    *("Expand", "Slice", "Select", "Split", "Unbind", "AsStrided", "Alias", "Clone", "Copy", "ToCopy"),
+)
+
+
+@dataclass
+class Row:
+    """One call of a layer, or the functional calls that a container makes between two of its layers."""
+
+    layer: str
+    kind: str
+    shape: tuple[int, ...] | None
+    backward: str  # "ours", "PyTorch", "mixed", "custom", "view" or "none"
+    held: int
+    stock_held: int = 0
+
+
+@dataclass(repr=False)
+class Summary:
+    rows: list[Row]
+
+    @property
+    def held(self) -> int:
+        return sum(row.held for row in self.rows)
+
+    @property
+    def stock_held(self) -> int:
+        return sum(row.stock_held for row in self.rows)
+
+    def __repr__(self) -> str:
+        table = [("Layer", "Output shape", "Backward", "Held", "Stock holds")]
+        for row in self.rows:
+            shape = "" if row.shape is None else str(row.shape)
+            name = f"{row.layer} ({row.kind})" if row.layer else row.kind
+            table.append((name, shape, row.backward, _bytes(row.held), _bytes(row.stock_held)))
+        share = f" ({self.held / self.stock_held:.2f} of stock)" if self.stock_held else ""
+        table.append((f"Total{share}", "", "", _bytes(self.held), _bytes(self.stock_held)))
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = [
+            "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<<>>", widths, strict=True))
+            for row in table
+        ]
+        rule = "-" * len(lines[0])
+        return "\n".join([lines[0], rule, *lines[1:-1], rule, lines[-1]])
+
+
+def _bytes(count: int) -> str:
+    for unit, size in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count} B"
+
+
+def summary(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Summary:
+    """Run the model forward, as it is and on PyTorch's own ops, and tabulate what each layer holds for backward.
+
+    A storage counts once, for the first layer that holds it. Parameters, buffers and the inputs do not count. The model,
+    the inputs and the random generators are left as they were.
+    """
+    rows = _survey(model, inputs, keywords)
+    with stock_only():
+        stock_rows = _survey(model, inputs, keywords)
+    for key, stock in stock_rows.items():
+        rows.setdefault(key, Row(stock.layer, stock.kind, stock.shape, "none", 0)).stock_held = stock.held
+    return Summary([row for row in rows.values() if row.backward != "none" or row.stock_held or row.shape is not None])
+
+
+@dataclass
+class _Survey:
+    """Gives each graph node to the innermost module that was running when it was made."""
+
+    names: dict[nn.Module, str]
+    counted: set[int]
+    rows: dict[tuple[str, int], Row] = field(default_factory=dict)
+    seen: set[Node] = field(default_factory=set)
+    running: list[nn.Module] = field(default_factory=list)
+    events: dict[str, int] = field(default_factory=dict)
+    leaves: list[bool] = field(default_factory=list)
+
+    def enter(self, module: nn.Module, args: Any, keywords: Any) -> None:
+        if self.running:
+            self.leaves[-1] = False
+            self._claim(self.running[-1], (args, keywords), whole_layer=False)
+        self.running.append(module)
+        self.leaves.append(True)
+
+    def leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        self._claim(self.running.pop(), output, whole_layer=self.leaves.pop())
+
+    def _claim(self, module: nn.Module, values: Any, whole_layer: bool) -> None:
+        name, tensors = self.names[module], list(tensors_in(values))
+        self.events[name] = event = self.events.get(name, 0) + 1
+        nodes = list(self._new_nodes(tensors))
+        working = [node for node in nodes if not _is_plumbing(node)]
+        if whole_layer or working:
+            kind = type(module).__name__ if whole_layer else ", ".join(dict.fromkeys(map(_op_name, reversed(working))))
+            owners = {_owner(node) for node in working}
+            backward = owners.pop() if len(owners) == 1 else "mixed" if owners else "view" if nodes else "none"
+            shape = tuple(tensors[0].shape) if tensors and not tensors[0].is_nested else None
+            self.rows[name, event] = Row(name, kind, shape, backward, sum(map(self._newly_held, nodes)))
+
+    def _new_nodes(self, tensors: Iterable[Tensor]) -> Iterator[Node]:
+        waiting = [tensor.grad_fn for tensor in tensors]
+        while waiting:
+            node = waiting.pop()
+            if node is not None and node not in self.seen:
+                self.seen.add(node)
+                waiting += [parent for parent, _ in node.next_functions]
+                yield node
+
+    def _newly_held(self, node: Node) -> int:
+        held = 0
+        for saved in private.saved_objects(node):
+            for tensor in saved.tensors() if isinstance(saved, replay.Saved) else tensors_in(saved):
+                if (address := _address(tensor)) is not None and address not in self.counted:
+                    self.counted.add(address)
+                    held += tensor.untyped_storage().nbytes()
+        return held
+
+
+def _address(tensor: Tensor) -> int | None:
+    if tensor.layout is not torch.strided or not private.has_own_memory(tensor):
+        return None
+    return id(tensor.untyped_storage()) if tensor.is_meta else private.storage_address(tensor)
+
+
+def _is_plumbing(node: Node) -> bool:
+    return private.function_of(node) is None and type(node).__name__.startswith(_PLUMBING)
+
+
+def _owner(node: Node) -> str:
+    function = private.function_of(node)
+    return "PyTorch" if function is None else "ours" if issubclass(function, Function) else "custom"
+
+
+def _op_name(node: Node) -> str:
+    return type(node).__name__.split("Backward")[0].removesuffix("Function")
+
+
+def _survey(model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> dict[tuple[str, int], Row]:
+    with (
+        isolated(model, (inputs, keywords)) as (inputs, keywords),
+        torch.enable_grad(),
+        contextlib.ExitStack() as hooks,
+    ):
+        given = list(itertools.chain(model.parameters(), model.buffers(), tensors_in((inputs, keywords))))
+        survey = _Survey(
+            {module: name for name, module in model.named_modules()}, {_address(tensor) or 0 for tensor in given}
+        )
+        survey.seen.update(tensor.grad_fn for tensor in given if tensor.grad_fn is not None)
+        for module in survey.names:
+            hooks.enter_context(module.register_forward_pre_hook(survey.enter, prepend=True, with_kwargs=True))
+            hooks.enter_context(module.register_forward_hook(survey.leave))
+        model(*inputs, **keywords)
+    return survey.rows

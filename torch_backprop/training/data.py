@@ -1,0 +1,98 @@
+"""Data sets, held in memory as bytes."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torch_backprop.training import folders
+from torch_backprop.training.errors import TrainingError
+
+NAMES = ("digits", "mnist", "fashion-mnist", "cifar10")
+VALIDATION_SHARE, MOST_VALIDATION_IMAGES = 0.1, 2000
+
+
+class Split(NamedTuple):
+    images: Tensor  # (N, C, H, W) bytes
+    labels: Tensor
+
+    def select(self, which: Tensor) -> "Split":
+        return Split(self.images[which], self.labels[which])
+
+    def to(self, device: torch.device) -> "Split":
+        return Split(self.images.to(device), self.labels.to(device))
+
+
+@dataclass(frozen=True)
+class Data:
+    name: str
+    classes: list[str]
+    train: Split
+    test: Split
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        _, channels, height, width = self.train.images.shape
+        return channels, height, width
+
+
+def load(name: str | Path, root: str | Path = "data") -> Data:
+    """One of `NAMES`, kept under `root`, or a folder that holds `train/` and `test/` with a folder for each class."""
+    known = name.lower() if isinstance(name, str) else None
+    root = Path(root).expanduser()
+    if known == "digits":
+        return _digits()
+    if known in NAMES:
+        return _from_torchvision(known, root)
+    for folder in (Path(name).expanduser(), root / name):
+        if folder.is_dir():
+            classes, train, test = folders.read(folder)
+            return Data(folder.resolve().name, classes, Split(*train), Split(*test))
+    raise TrainingError(f"{name} is neither a folder nor one of {', '.join(NAMES)}")
+
+
+def hold_out(split: Split, share: float, most: int, seed: int) -> tuple[Split, Split]:
+    """(the rest, a sample with every class in proportion). A class always keeps at least one image in the rest."""
+    generator, share = torch.Generator().manual_seed(seed), min(share, most / len(split.labels))
+    chosen = torch.zeros(len(split.labels), dtype=torch.bool)
+    for label in split.labels.unique():
+        members = (split.labels == label).nonzero()[:, 0]
+        count = min(max(round(share * len(members)), 1), len(members) - 1)
+        chosen[members[torch.randperm(len(members), generator=generator)[:count]]] = True
+    return split.select(~chosen), split.select(chosen)
+
+
+def _digits() -> Data:
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    images = torch.from_numpy(digits.images * (255 / 16)).round().to(torch.uint8).unsqueeze(1)
+    train, test = hold_out(Split(images, torch.from_numpy(digits.target).long()), 0.2, len(images), seed=0)
+    return Data("digits", [str(digit) for digit in digits.target_names], train, test)
+
+
+def _from_torchvision(name: str, root: Path) -> Data:
+    from torchvision import datasets
+
+    kind = {"mnist": datasets.MNIST, "fashion-mnist": datasets.FashionMNIST, "cifar10": datasets.CIFAR10}[name]
+    try:
+        train, test = (kind(root, train=training, download=True) for training in (True, False))
+    except (OSError, RuntimeError, EOFError, AssertionError) as error:
+        if name == "cifar10":
+            advice = f"put {kind.filename} from {kind.url} in {root}"
+        else:
+            files = ", ".join(file.removesuffix(".gz") for file, _ in kind.resources)
+            advice = f"unpack {files} (.gz, from {kind.mirrors[0]}) into {root / kind.__name__ / 'raw'}"
+        raise TrainingError(
+            f"could not download or read {name} ({' '.join(str(error).split())[:200]}); {advice}"
+        ) from error
+    return Data(name, list(train.classes), _as_split(train), _as_split(test))
+
+
+def _as_split(dataset: Any) -> Split:
+    images = torch.from_numpy(np.asarray(dataset.data))
+    images = images.unsqueeze(1) if images.dim() == 3 else images.permute(0, 3, 1, 2).contiguous()
+    return Split(images, torch.as_tensor(dataset.targets))
