@@ -58,7 +58,7 @@ def watch_backward(outputs):
 
 
 def cotangents(outputs):
-    generator = torch.Generator().manual_seed(1)
+    generator = torch.Generator().manual_seed(2)
     return [torch.randn(y.shape, generator=generator).bfloat16().to(y) for y in outputs]
 
 
@@ -81,15 +81,15 @@ def kernels(policy):
 @contextlib.contextmanager
 def launches():
     """Yields a list of the names of the kernels that run."""
-    from torch_backprop.kernels.runtime import Kernel
+    from torch_backprop.kernels.runtime import Launch
 
-    names, launch = [], Kernel.__call__
+    names, launch = [], Launch.__call__
 
     def recorded(kernel, *args):
         names.append(kernel.name)
         return launch(kernel, *args)
 
-    with mock.patch.object(Kernel, "__call__", recorded):
+    with mock.patch.object(Launch, "__call__", recorded):
         yield names
 
 

@@ -19,7 +19,7 @@ from tests.helpers import assert_all_near, assert_near, kernels, launches, run
 from torch_backprop.core import pack, unpack
 from torch_backprop.core.packing import Packed
 from torch_backprop.kernels import accelerated, pointwise, registry
-from torch_backprop.layers import activation, convolution, dropout, linear, normalization
+from torch_backprop.layers import convolution, dropout, linear, noise, norm_gradient, rectifiers
 from torch_backprop.layers.sums import itself
 
 pytestmark = pytest.mark.usefixtures("always")
@@ -52,7 +52,7 @@ def test_winograd(batch, inputs, outputs, size, padding, form, weight_form):
     dy = torch.randn(geometry.output_shape(x.shape, weight.shape)).to(memory_format=form)
     for formula, args in (
         (convolution.convolve, (x, weight, bias, geometry)),
-        (convolution.input_gradient, (dy, weight, x.shape, geometry)),
+        (convolution.convolve_transposed, (dy, weight, None, x.shape, geometry)),
         (convolution.weight_gradient, (dy, x, weight.shape, geometry)),
     ):
         with launches() as names:
@@ -98,7 +98,7 @@ def test_flat_backgrounds_and_zero_biases_break_ties_as_stock_does(background, f
 def test_the_input_gradient_is_exactly_zero_outside_the_receptive_field():
     dy = torch.zeros(2, 5, 12, 12)
     dy[0, 3, 6, 5] = 1
-    dx = convolution.input_gradient(dy, torch.randn(5, 4, 3, 3), (2, 4, 12, 12), unit_geometry())
+    dx = convolution.convolve_transposed(dy, torch.randn(5, 4, 3, 3), None, (2, 4, 12, 12), unit_geometry())
     assert dx.count_nonzero() == dx[0, :, 5:8, 4:7].count_nonzero() == 4 * 9
 
 
@@ -149,7 +149,7 @@ def test_pooling(pool_and_input, awkward):
     want = run(pool, x.requires_grad_(), ours=False)
     with launches() as names:
         assert_all_near(run(tb.convert(pool), x, ours=True), want)
-    assert sum(name.startswith("pooling") for name in names) == 2
+    assert sum(name.startswith(("pooling", "resampling")) for name in names) == 2
     with kernels("never"):
         assert_all_near(run(pool, x, ours=True), want)
 
@@ -165,10 +165,10 @@ def permuted(draw):
 def test_broadcasting_and_sums(x, data):
     dims = tuple(data.draw(st.sets(st.integers(0, x.dim() - 1), min_size=1)))
     mean, scale = x.mean(dims, keepdim=True), torch.randn([data.draw(st.sampled_from([1, size])) for size in x.shape])
-    got = normalization.normalized(x, mean, scale, 0.5)
-    assert_near(got, normalization.normalized.function(*in_float64(x, mean, scale, 0.5)))
-    want = normalization.squared_deviation.function(*in_float64(x, scale)).sum(dims, keepdim=True)
-    assert_near(normalization.squared_deviation.sum(x, scale, dims=dims), want)
+    got = norm_gradient.normalized(x, mean, scale, 1.0, 0.5)
+    assert_near(got, norm_gradient.normalized.function(*in_float64(x, mean, scale, 1.0, 0.5)))
+    want = norm_gradient.squared_deviation.function(*in_float64(x, scale)).sum(dims, keepdim=True)
+    assert_near(norm_gradient.squared_deviation.sum(x, scale, dims=dims), want)
 
 
 def test_long_sums_do_not_drift():
@@ -179,8 +179,8 @@ def test_long_sums_do_not_drift():
 
 @given(permuted())
 def test_masks_are_the_same_bits_on_both_paths(x):
-    keys = dropout.new_key(x.device)
-    for make in (activation.is_off, lambda x: dropout.keep_mask(x, *keys, 0.4)):
+    keys = noise.new_key(x.device)
+    for make in (lambda x: rectifiers.rectified(x)[1], lambda x: dropout.keep_mask(x, *keys, 0.4)):
         mask = make(x)
         assert isinstance(mask, Packed)
         with kernels("never"):
@@ -230,7 +230,22 @@ def log1p(x):
     return torch.log1p(x)
 
 
-@pytest.mark.parametrize("formula", [exp, log, log1p])
+@pointwise
+def expm1(x):
+    return torch.expm1(x)
+
+
+@pointwise
+def tanh(x):
+    return torch.tanh(x)
+
+
+@pointwise
+def erf(x):
+    return torch.erf(x)
+
+
+@pytest.mark.parametrize("formula", [exp, expm1, log, log1p, tanh, erf])
 def test_vector_functions_are_right_to_a_few_units_in_the_last_place(formula):
     sizes = torch.cat(
         [torch.logspace(-44, 38, 4001), torch.linspace(0, 100, 20001), torch.tensor([math.inf, math.nan])]
@@ -239,7 +254,8 @@ def test_vector_functions_are_right_to_a_few_units_in_the_last_place(formula):
     with launches() as names:
         got = formula(x)
     assert names
-    torch.testing.assert_close(got, formula.function(x.double()).float(), rtol=6e-7, atol=2e-38, equal_nan=True)
+    atol = 6e-7 if formula is erf else 2e-38  # erf is only ever added to 1
+    torch.testing.assert_close(got, formula.function(x.double()).float(), rtol=6e-7, atol=atol, equal_nan=True)
 
 
 def test_every_kernel_was_tested_against_the_formula_as_it_stands():
@@ -270,7 +286,7 @@ def test_an_overridden_formula_is_compiled_in_its_turn(monkeypatch):
     def leaky(dy, off):
         return torch.where(off, leak(dy), dy)
 
-    monkeypatch.setattr(activation, "blocked", leaky)
+    monkeypatch.setattr(rectifiers, "blocked", leaky)
     x = -torch.ones(100_000, requires_grad=True)
     for slope in (0.25, 0.5):
         monkeypatch.setitem(globals(), "SLOPE", slope)

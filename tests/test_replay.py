@@ -268,7 +268,7 @@ def test_an_exception_leaves_no_mode_or_hook_active(error, monkeypatch):
     def fail(*_, **__):
         raise error
 
-    monkeypatch.setattr("torch_backprop.layers.activation.rectified", fail)
+    monkeypatch.setattr("torch_backprop.layers.rectifiers.rectified", fail)
     with pytest.raises(error):
         tb.convert(block())(torch.randn(SHAPE))
     assert private.innermost_function_mode() is None

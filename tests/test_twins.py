@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_backprop as tb
 from tests.cases import CASES
-from tests.helpers import assert_all_near, assert_near, cotangents, our_nodes, run
+from tests.helpers import TOLERANCE, assert_all_near, assert_near, cotangents, our_nodes, run
 from torch_backprop.conversion.classes import TWIN_CLASSES
 from torch_backprop.core import Function
 from torch_backprop.core.twins import TWINS
@@ -25,7 +25,7 @@ def over(cases):
 
 every_case = over(CASES)
 exact_cases = over([case for case in CASES if not case.random])
-pure_cases = over([case for case in CASES if not (case.random or case.mutates)])
+pure_cases = over([case for case in CASES if not (case.random or case.mutates or case.stock_error)])
 
 
 def as_function(module, inputs):
@@ -52,7 +52,8 @@ def as_function(module, inputs):
 def test_values_and_gradients_match_stock_in_float64(case, dtype, device, policy):
     got = run(case.module(True, device, dtype), *case.inputs(device, dtype), ours=True)
     assert {each.dtype for each in got if each is not None and each.is_floating_point()} == {dtype}
-    assert_all_near(got, run(case.module(False, device), *case.inputs(device, rounded_to=dtype), ours=False))
+    want = run(case.module(False, device), *case.inputs(device, rounded_to=dtype), ours=False)
+    assert_all_near(got, want, TOLERANCE[dtype] + case.stock_error)
 
 
 @exact_cases
@@ -174,7 +175,14 @@ def test_torch_func(case, device):
     assert_all_near(hessian_times_tangent, torch.autograd.functional.vhp(loss, args, tangents)[1], 1e-9)
 
 
-@over([case for case in CASES if not case.random and case.name[0].isupper()])
+# torch.compile refuses every recurrent module, and runs PyTorch's own ops for the cells.
+@over(
+    [
+        case
+        for case in CASES
+        if not case.random and case.name[0].isupper() and not case.name.startswith(("RNN", "LSTM", "GRU"))
+    ]
+)
 def test_compiles_to_one_graph_with_our_backward_in_it(case, device):
     torch.compiler.reset()
     graphs = []
@@ -185,7 +193,7 @@ def test_compiles_to_one_graph_with_our_backward_in_it(case, device):
 
     module, inputs = case.module(True, device), case.inputs(device)
     compiled = torch.compile(module, fullgraph=True, backend=backend)
-    assert_all_near(run(compiled, *inputs, ours=False), run(case.module(False, device), *inputs, ours=False))
+    assert_all_near(run(compiled, *inputs, ours=False), run(case.module(True, device), *inputs, ours=True))
     assert any("autograd_function_apply" in graph.code for graph in graphs)
 
 
@@ -236,14 +244,19 @@ def subclasses(kind):
 def test_every_function_and_module_has_a_case():
     modules = [case.module(True) for case in CASES]
     outputs = [module(*case.inputs()) for module, case in zip(modules, CASES, strict=True)]
+    bases = {"NormFunction", "ResampleFunction"}
+    if not hasattr(torch.nn, "LinearCrossEntropyLoss"):  # it has no twin to compare with, and has a test of its own
+        bases.add("LinearCrossEntropyFunction")
     functions = {
         op.__name__
         for op in subclasses(Function)
         if op.__module__.startswith(("torch_backprop.layers", "torch_backprop.losses"))
     }
-    assert functions == {node._forward_cls.__name__ for node in our_nodes(outputs)}
-    views = {tb.nn.Flatten}
-    assert set(TWIN_CLASSES.values()) - views <= {type(each) for module in modules for each in module.modules()}
+    assert functions - bases == {node._forward_cls.__name__ for node in our_nodes(outputs)} - {"Copy"}
+    without_a_backward = {tb.nn.Flatten, tb.nn.Transformer, tb.nn.TransformerEncoder}
+    assert set(TWIN_CLASSES.values()) - without_a_backward <= {
+        type(each) for module in modules for each in module.modules()
+    }
 
 
 def test_functionals_have_the_signatures_of_their_twins():

@@ -10,7 +10,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
 from torch_backprop import nn
-from torch_backprop.conversion.routing import routed
+from torch_backprop.core import routed
 
 M = TypeVar("M", bound=Module)
 

@@ -2,11 +2,12 @@
 
 from torch_backprop.core.application import apply
 from torch_backprop.core.function import Context, Function, destination
+from torch_backprop.core.layout import arranged, in_its_format, in_order, memory_format, zeros_for
 from torch_backprop.core.packing import pack, save_packed, saved_packed, unpack
 from torch_backprop.core.paths import differentiating, readable, without_history
-from torch_backprop.core.twins import Autocast, twin, with_autocast
-from torch_backprop.core.layout import arranged, in_its_format, memory_format
 from torch_backprop.core.private import reshaped
+from torch_backprop.core.routing import route, routed, unrouted
+from torch_backprop.core.twins import Autocast, autocasting, twin, twin_of, with_autocast
 from torch_backprop.core.variants import widen
 
 __all__ = [
@@ -15,18 +16,25 @@ __all__ = [
     "Function",
     "apply",
     "arranged",
+    "autocasting",
     "destination",
     "differentiating",
     "in_its_format",
+    "in_order",
     "memory_format",
     "pack",
     "readable",
     "reshaped",
+    "route",
+    "routed",
     "save_packed",
     "saved_packed",
     "twin",
+    "twin_of",
     "unpack",
+    "unrouted",
     "widen",
     "with_autocast",
     "without_history",
+    "zeros_for",
 ]

@@ -39,7 +39,7 @@ class Function(torch.autograd.Function):
     """Its inputs take no more room than its output, so a recipe may hold them even if nothing else does."""
 
     overwrites: ClassVar[bool] = False
-    """`forward` can write its result over its first input: see `destination`."""
+    """Backward does not need the first input, so an in-place call may overwrite it without keeping a copy."""
 
     needs_float32: ClassVar[bool] = False
     """Both passes compute in float32 on half-precision inputs. What they save stays in half precision."""

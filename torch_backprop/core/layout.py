@@ -48,9 +48,13 @@ def _dense_layout(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[Lay
     return Layout(shape, dense), _same_order(shape, strides, dense)
 
 
+def dense_layout(shape: tuple[int, ...], strides: tuple[int, ...]) -> Layout:
+    return _dense_layout(shape, strides)[0]
+
+
 def layout_like(tensor: Tensor) -> Layout:
     """The layout that an elementwise op gives its result."""
-    return _dense_layout(tuple(tensor.shape), tensor.stride())[0]
+    return dense_layout(tuple(tensor.shape), tensor.stride())
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -101,3 +105,17 @@ def in_its_format(tensor: Tensor) -> Tensor:
     if tensor.is_contiguous() or private.transforms_active():
         return tensor
     return tensor.contiguous(memory_format=memory_format(tensor))
+
+
+def zeros_for(shape: Sequence[int], values: Tensor, indices: Tensor) -> Tensor:
+    """Zeros to add `values` into, in place, at `indices`. Under vmap they must be batched if either of those is."""
+    if private.transforms_active():
+        values = values.new_zeros(()) * indices.new_zeros(())
+    return values.new_zeros(shape)
+
+
+def in_order(tensor: Tensor, outermost_first: Sequence[int] | None) -> Tensor:
+    """A copy, no view, whose dimensions lie in memory in this order. None means contiguous."""
+    if outermost_first is None or private.transforms_active():
+        return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor.new_empty_strided(tensor.shape, _strides(tensor.shape, outermost_first)).copy_(tensor)

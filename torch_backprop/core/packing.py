@@ -1,6 +1,6 @@
 """Masks and small integers, saved at one, two or four bits an element."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -51,12 +51,14 @@ def unpack(packed: Tensor | Packed) -> Tensor:
     return values.to(packed.dtype).as_strided(*packed.layout)
 
 
-def save_packed(ctx: Context, values: Tensor | Packed) -> None:
-    """`ctx.save_for_backward`, for something that may be packed."""
-    ctx.save_for_backward(values.data if isinstance(values, Packed) else values)
+def save_packed(ctx: Context, values: Tensor | Packed, *others: Tensor) -> None:
+    """`ctx.save_for_backward`, where the first argument may be packed."""
+    ctx.save_for_backward(values.data if isinstance(values, Packed) else values, *others)
     ctx.packing = values[1:] if isinstance(values, Packed) else None
 
 
-def saved_packed(ctx: Context) -> Tensor | Packed:
-    (data,) = ctx.saved_tensors
-    return data if ctx.packing is None else Packed(data.contiguous(), *ctx.packing)
+def saved_packed(ctx: Context) -> Any:
+    """What `save_packed` saved: the one value, or a tuple of them all."""
+    data, *others = ctx.saved_tensors
+    values = data if ctx.packing is None else Packed(data.contiguous(), *ctx.packing)
+    return (values, *others) if others else values

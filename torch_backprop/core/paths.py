@@ -50,20 +50,14 @@ def worth_saving(tensor: Tensor) -> bool:
     return (tensor.numel() >= SAVING_ELEMENTS or (forced() and tensor.numel() > 0)) and plain(tensor)
 
 
-def kernels_apply(arguments: tuple[object, ...], elements: int) -> bool:
-    """May a kernel stand in for a formula on these arguments? Kernels record no history, so backward asks again."""
+def kernel_sized(elements: int) -> bool:
     policy = kernel_policy()
-    if policy == "never" or elements < (1 if policy == "always" else KERNEL_ELEMENTS):
-        return False
-    recording = torch.is_grad_enabled()
-    return all(
-        argument.is_cpu
-        and (argument.dtype is torch.float32 or not argument.is_floating_point())
-        and not (recording and argument.requires_grad)
-        and plain(argument)
-        for argument in arguments
-        if isinstance(argument, Tensor)
-    )
+    return policy != "never" and elements >= (1 if policy == "always" else KERNEL_ELEMENTS)
+
+
+def kernel_can_read(tensor: Tensor) -> bool:
+    """Kernels record no history, so a backward pass that is itself differentiated runs the formulas."""
+    return tensor.is_cpu and not (tensor.requires_grad and torch.is_grad_enabled()) and plain(tensor)
 
 
 def differentiating() -> bool:

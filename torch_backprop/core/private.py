@@ -143,3 +143,13 @@ TENSOR_TABLES = ("_parameters", "_buffers")
 def profiler_range(name: str) -> Any:
     """A context that torch.profiler shows under this name, and that costs next to nothing when it is off."""
     return _C._profiler._RecordFunctionFast(name)
+
+
+def without_innermost_function_mode() -> Any:
+    return torch.overrides._pop_mode_temporarily()
+
+
+def output_padding(layer: Any, x: Tensor, output_size: Any) -> Any:
+    """The output padding with which a transposed convolution module gives this output size."""
+    dims = len(layer.kernel_size)
+    return layer._output_padding(x, output_size, layer.stride, layer.padding, layer.kernel_size, dims, layer.dilation)

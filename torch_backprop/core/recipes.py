@@ -101,7 +101,7 @@ def _run(recipe: Recipe) -> Tensor:
     for slot, part in sorted(plans, key=lambda pair: -pair[1].steps):  # longest first, for the fewest live temporaries
         args[slot] = part.run()
     ctx, first = Context((False,) * len(args)), recipe.args[0]
-    if recipe.op.overwrites and isinstance(first, Plan) and first.steps and first.view == (*recipe.layout, 0):
+    if isinstance(first, Plan) and first.steps and first.view == (*recipe.layout, 0):
         ctx.destination = args[0]
     y = recipe.op.forward(ctx, *args)
     if not recipe.layout.matches(y) or y.storage_offset():

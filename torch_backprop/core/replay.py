@@ -67,11 +67,11 @@ def _available() -> bool:
     return paths.eager() and private.saved_tensor_hooks_allowed() and not private.saved_tensor_hooks_installed()
 
 
-def apply(op: type[Function], args: Sequence[Any], variant: type[Function]) -> Tensor:
-    """`variant.apply(*args)`, where `variant` is `op` or its in-place form."""
+def apply(op: type[Function], args: Sequence[Any], call: Callable[..., Any]) -> Any:
+    """`call(*args)`, where `call` applies `op` or an in-place form of it."""
     large = [arg for arg in args if isinstance(arg, Tensor) and paths.worth_saving(arg)]
     if not (large and _available()):
-        return variant.apply(*args)
+        return call(*args)
 
     known = {id(arg): contents for arg in large if (contents := ledger.contents_of(arg))}
     pending: list[Saved] = []
@@ -81,7 +81,7 @@ def apply(op: type[Function], args: Sequence[Any], variant: type[Function]) -> T
         return pending[-1]
 
     with torch.autograd.graph.saved_tensors_hooks(pack, Saved.unpack):
-        y = variant.apply(*args)
+        y = call(*args)
     saved, pending = pending, []  # autograd keeps `pack` alive
 
     for arg in large:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from torch_backprop.core import private
 from torch_backprop.core.function import Context, Function
+from torch_backprop.core.variants import as_tuple
 
 
 class _Call:
@@ -22,16 +23,15 @@ class _Call:
         self.slots = [slot for slot, arg in enumerate(args) if isinstance(arg, Tensor)]
         self.args = [None if isinstance(arg, Tensor) else arg for arg in args]
 
-    def forward(self, tensors: Sequence[Tensor], needed: Sequence[bool]) -> tuple[Tensor, Context]:
+    def forward(self, tensors: Sequence[Tensor], needed: Sequence[bool]) -> tuple[Any, Context]:
         args, needs = list(self.args), [False] * len(self.args)
         for slot, tensor, need in zip(self.slots, tensors, needed, strict=True):
             args[slot], needs[slot] = tensor, need
         ctx = Context(tuple(needs))
         return self.op.forward(ctx, *args), ctx
 
-    def backward(self, ctx: Context, dy: Tensor) -> list[Tensor | None]:
-        gradients = self.op.backward(ctx, dy)
-        gradients = gradients if isinstance(gradients, tuple) else (gradients,)
+    def backward(self, ctx: Context, dy: Sequence[Tensor]) -> list[Tensor | None]:
+        gradients = as_tuple(self.op.backward(ctx, *dy))
         return [gradients[slot] if ctx.needs_input_grad[slot] else None for slot in self.slots]
 
 
@@ -41,37 +41,40 @@ class Transformable(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(call: _Call, *tensors: Tensor) -> Tensor:
+    def forward(call: _Call, *tensors: Tensor) -> Any:
         return call.forward(tensors, [False] * len(tensors))[0]
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.call, *tensors = inputs
         ctx.save_for_backward(*tensors)
         ctx.save_for_forward(*tensors)
         ctx.set_materialize_grads(False)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
-        if dy is None:
-            return (None,) * len(ctx.needs_input_grad)
-        _, inner = ctx.call.forward(ctx.saved_tensors, ctx.needs_input_grad[1:])
+    def backward(ctx: Any, *dy: Tensor | None) -> tuple[Tensor | None, ...]:
+        y, inner = ctx.call.forward(ctx.saved_tensors, ctx.needs_input_grad[1:])
+        dy = tuple(
+            torch.zeros_like(each) if given is None else given for each, given in zip(as_tuple(y), dy, strict=True)
+        )
         return None, *ctx.call.backward(inner, dy)
 
     @staticmethod
-    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Tensor:
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Any:
         moving = [tangent is not None and tangent.is_floating_point() for tangent in tangents]
         y, inner = ctx.call.forward(ctx.saved_tensors, moving)
 
         # Backward is linear in dy, and its transpose is the forward derivative.
-        def pairing(dy: Tensor) -> Tensor:
-            pairs = zip(ctx.call.backward(inner, dy), tangents, strict=True)
-            return sum(((grad * tangent).sum() for grad, tangent in pairs if grad is not None), 0 * dy.sum())
+        def pairing(dy: Any) -> Tensor:
+            pairs = zip(ctx.call.backward(inner, as_tuple(dy)), tangents, strict=True)
+            return sum(
+                ((grad * tangent).sum() for grad, tangent in pairs if grad is not None), 0 * as_tuple(dy)[0].sum()
+            )
 
-        return torch.func.grad(pairing)(torch.zeros_like(y))
+        return torch.func.grad(pairing)(private.map_tensors(torch.zeros_like, y))
 
 
-def transformed(op: type[Function], args: Sequence[Any]) -> Tensor:
+def transformed(op: type[Function], args: Sequence[Any]) -> Any:
     if private.forward_mode_depth() > 1:
         # PyTorch runs a Function's jvp with forward mode off, so the outer derivative would silently be zero.
         raise NotImplementedError(

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from torch_backprop.core import private
+from torch_backprop.core.routing import route
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -51,11 +52,11 @@ def stock_only() -> Iterator[None]:
 
 
 def twin(
-    stock: Callable[..., Any], autocast: Autocast | None = Autocast.KEEP
+    stock: Callable[..., Any], autocast: Autocast | None = Autocast.KEEP, lead: int = 0
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Declare a functional the twin of `stock`, whose signature it shares.
 
-    The functional sees only dense tensors, already cast for autocast, the first of them floating-point and not empty.
+    The functional sees only dense tensors, already cast for autocast, of which argument `lead` is floating-point and not empty.
     It returns `NotImplemented` for arguments that it does not cover, and `stock` runs instead. That includes invalid
     arguments, which therefore raise exactly what PyTorch raises.
 
@@ -63,13 +64,15 @@ def twin(
     """
 
     def decorate(ours: Callable[P, R]) -> Callable[P, R]:
+        lead_name = ours.__code__.co_varnames[lead]
+
         @functools.wraps(ours)
         def functional(*args: P.args, **kwargs: P.kwargs) -> R:
             compiling = torch.compiler.is_compiling()
             if not compiling and has_torch_function_unary(None):
                 # Comes back here with the mode set aside, or `convert` would intercept the primitives too.
                 return handle_torch_function(functional, (), *args, **kwargs)
-            x = args[0] if args else kwargs.get("input", kwargs.get("tensors"))
+            x = args[lead] if len(args) > lead else kwargs.get(lead_name)
             x = x[0] if isinstance(x, (list, tuple)) and x else x
             result = NotImplemented
             if isinstance(x, Tensor) and _covered(x, (*args, *kwargs.values())) and (compiling or not _switch.stock):
@@ -82,6 +85,7 @@ def twin(
         if "<locals>" in ours.__qualname__:  # one of a family, such as conv2d: pickle finds it by this name
             functional.__name__ = functional.__qualname__ = stock.__name__
         TWINS[stock] = functional
+        route(functional, stock)
         return functional
 
     return decorate
@@ -111,13 +115,13 @@ def _foreign(kind: type[Tensor]) -> bool:
     return private.overrides_operators(kind)
 
 
-def _autocasting(x: Tensor) -> bool:
+def autocasting(x: Tensor) -> bool:
     return private.autocast_active() and not x.is_meta and torch.is_autocast_enabled(x.device.type)
 
 
 def with_autocast(policy: Autocast, function: Callable[..., Any], x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     """`function(*args, **kwargs)`, with its arguments cast as autocast would on the device of `x`, and autocast off."""
-    if not _autocasting(x):
+    if not autocasting(x):
         return function(*args, **kwargs)
     action, device = policy.value[0 if x.is_cpu else 1], x.device.type
     if action == "refuse":
@@ -125,8 +129,15 @@ def with_autocast(policy: Autocast, function: Callable[..., Any], x: Tensor, /, 
     dtype = torch.get_autocast_dtype(device) if action == "lower" else torch.float32
 
     def cast(value: Any) -> Any:
+        if isinstance(value, (list, tuple)) and value and isinstance(value[0], Tensor):
+            return [cast(each) for each in value]
         eligible = isinstance(value, Tensor) and value.is_floating_point() and value.dtype is not torch.float64
         return value.to(dtype) if eligible and action != "keep" else value
 
     with torch.autocast(device, enabled=False):
         return function(*[cast(arg) for arg in args], **{name: cast(arg) for name, arg in kwargs.items()})
+
+
+def twin_of(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Our version of a function that a module keeps as an attribute, or else that function."""
+    return function if isinstance(function, torch.nn.Module) else TWINS.get(function, function)

@@ -1,12 +1,13 @@
 """The half-precision and in-place forms of an op, derived from its one plain definition."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_backprop.core.function import Context, Function
+from torch_backprop.core.function import Context, Function, destination
 
 HALF = (torch.float16, torch.bfloat16)
 
@@ -15,47 +16,96 @@ def widen(value: Any) -> Any:
     return value.float() if isinstance(value, Tensor) and value.dtype in HALF else value
 
 
+def narrow(outputs: Any, dtype: torch.dtype) -> Any:
+    return tuple([y.to(dtype) for y in outputs]) if isinstance(outputs, tuple) else outputs.to(dtype)
+
+
+def as_tuple(values: Any) -> tuple[Any, ...]:
+    return values if isinstance(values, tuple) else (values,)
+
+
 def _subclass(op: type[Function], **members: Any) -> type[Function]:
     """Keeps the op's name, which autograd shows as `grad_fn`."""
     return type(op.__name__, (op,), {"__module__": op.__module__, **members})
+
+
+def _keep(ctx: Context, inner: Context, tensors: Sequence[Tensor | None]) -> None:
+    """Move what an op left on a stand-in context to the real one."""
+    ctx.save_for_backward(*tensors)
+    ctx.notes = {**vars(inner), "saved_tensors": ()}
+
+
+def _recall(ctx: Context, tensors: tuple[Any, ...]) -> Context:
+    inner = Context(())
+    vars(inner).update(ctx.notes, saved_tensors=tensors)
+    return inner
 
 
 @functools.cache
 def widened(op: type[Function]) -> type[Function]:
     """Computes in float32, and saves the half-precision originals."""
 
-    def forward(ctx: Context, *args: Any) -> Tensor:
+    def forward(ctx: Context, *args: Any) -> Any:
         inner, wide_args = Context(ctx.needs_input_grad), [widen(arg) for arg in args]
         wide_y = op.forward(inner, *wide_args)
-        y = wide_y.to(args[0].dtype)
-        originals = {id(wide): narrow for wide, narrow in zip((*wide_args, wide_y), (*args, y), strict=True)}
-        ctx.save_for_backward(*(originals.get(id(saved), saved) for saved in inner.saved_tensors))
-        inner.saved_tensors = ()
-        ctx.notes = vars(inner)
+        y = narrow(wide_y, args[0].dtype)
+        pairs = zip((*wide_args, *as_tuple(wide_y)), (*args, *as_tuple(y)), strict=True)
+        originals = {id(wide): original for wide, original in pairs}
+        _keep(ctx, inner, [originals.get(id(saved), saved) for saved in inner.saved_tensors])
         return y
 
-    def backward(ctx: Context, dy: Tensor) -> Any:
-        inner = Context(())
-        vars(inner).update(ctx.notes, saved_tensors=tuple(map(widen, ctx.saved_tensors)))
-        return op.backward(inner, widen(dy))  # autograd casts each gradient to its input's dtype
+    def backward(ctx: Context, *dy: Tensor) -> Any:
+        inner = _recall(ctx, tuple(map(widen, ctx.saved_tensors)))
+        return op.backward(inner, *map(widen, dy))  # autograd casts each gradient to its input's dtype
 
-    return _subclass(op, forward=staticmethod(forward), backward=staticmethod(backward), overwrites=False)
+    return _subclass(op, forward=staticmethod(forward), backward=staticmethod(backward))
+
+
+def _write_over(x: Tensor, op: type[Function], ctx: Context, args: tuple[Any, ...]) -> Tensor:
+    ctx.destination = x
+    try:
+        y = op.forward(ctx, *args)
+    finally:
+        del ctx.destination
+    if y is not x:  # an op may ignore its destination
+        x.copy_(y)
+    if not isinstance(ctx, Context):
+        ctx.mark_dirty(x)
+    return x
 
 
 @functools.cache
 def in_place(op: type[Function]) -> type[Function]:
     """Writes the result over the first input."""
+    return _subclass(op, forward=staticmethod(lambda ctx, *args: _write_over(args[0], op, ctx, args)))
+
+
+@functools.cache
+def into(op: type[Function]) -> type[Function]:
+    """Takes an extra first argument, which it does not read, and writes the result over that."""
 
     def forward(ctx: Context, x: Tensor, *args: Any) -> Tensor:
-        ctx.destination = x
-        try:
-            y = op.forward(ctx, x, *args)
-        finally:
-            del ctx.destination
-        if y is not x:  # an edited forward may ignore its destination
-            x.copy_(y)
-        if not isinstance(ctx, Context):
-            ctx.mark_dirty(x)
+        inner = Context(ctx.needs_input_grad[1:])
+        _write_over(x, op, inner, args)
+        _keep(ctx, inner, inner.saved_tensors)
+        ctx.mark_dirty(x)
         return x
 
-    return _subclass(op, forward=staticmethod(forward))
+    def backward(ctx: Context, dy: Tensor) -> Any:
+        return None, *as_tuple(op.backward(_recall(ctx, ctx.saved_tensors), dy))
+
+    return _subclass(op, forward=staticmethod(forward), backward=staticmethod(backward))
+
+
+class Copy(Function):
+    """Keeps the input of an in-place op that needs it for backward."""
+
+    replayable = True
+
+    @staticmethod
+    def forward(ctx: Context, x: Tensor) -> Tensor:
+        return x if destination(ctx) is x else x.clone()
+
+    @staticmethod
+    def backward(ctx: Context, dy: Tensor) -> Tensor:
+        return dy

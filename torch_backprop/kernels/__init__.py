@@ -3,7 +3,7 @@
 This module holds only the decorators that formulas wear. Numba is imported when a kernel first runs.
 """
 
-from torch_backprop.kernels.formulas import Positions, pointwise, predicate
+from torch_backprop.kernels.formulas import Positions, pointwise
 from torch_backprop.kernels.registry import accelerated
 
-__all__ = ["Positions", "accelerated", "pointwise", "predicate"]
+__all__ = ["Positions", "accelerated", "pointwise"]

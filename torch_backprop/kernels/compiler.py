@@ -9,7 +9,7 @@ import torch
 from numba.core.errors import UnsupportedError
 
 from torch_backprop.kernels import simd, vector_math
-from torch_backprop.kernels.formulas import Formula
+from torch_backprop.kernels.formulas import pointwise
 
 _NUMBERS = (bool, int, float)
 
@@ -38,7 +38,7 @@ class Vectorised:
         for name in filter(function.__globals__.__contains__, dict.fromkeys(read)):
             value = function.__globals__[name]
             self._bindings.append((function.__globals__, name, value))
-            value = value.function if isinstance(value, Formula) else value
+            value = value.function if isinstance(value, pointwise) else value
             if isinstance(value, types.FunctionType):
                 value = self._translate(value)
             elif isinstance(value, _NUMBERS):

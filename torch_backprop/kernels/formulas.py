@@ -9,7 +9,8 @@ from torch import Tensor
 
 from torch_backprop.core import paths
 from torch_backprop.core.layout import layout_like
-from torch_backprop.core.packing import Packed, pack, unpack
+from torch_backprop.core.packing import pack, unpack
+from torch_backprop.core.variants import HALF, widen
 
 
 class Positions(NamedTuple):
@@ -22,47 +23,65 @@ class Positions(NamedTuple):
         return counted.as_strided(*layout_like(self.like)) if paths.eager() else counted.view(self.like.shape)
 
 
-class Formula:
-    """A function of tensors, masks and numbers that treats each element alone. Its first argument is full-size."""
+def leading_tensor(args: tuple[Any, ...]) -> Tensor:
+    return args[0].like if isinstance(args[0], Positions) else args[0]
+
+
+@functools.cache
+def _kernel() -> Callable[..., Any]:
+    from torch_backprop.kernels.elementwise import run
+
+    return run
+
+
+class pointwise:
+    """Marks a function that treats each element alone. The others of its arguments broadcast to the first.
+
+    It may return several results. Numbers come back in the first argument's dtype, computed in float32 at least. Masks
+    come back at one bit an element where that is worthwhile, and other formulas take them in that form.
+    """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         functools.update_wrapper(self, function)
 
-    def _kernel(self, name: str, args: tuple[Any, ...], *options: Any) -> Any:
-        if not paths.eager():
-            return NotImplemented
-        tensors = tuple(arg.like if isinstance(arg, Positions) else arg for arg in args)
-        if not paths.kernels_apply(tensors, tensors[0].numel()):
-            return NotImplemented
-        from torch_backprop.kernels import elementwise
+    def __call__(self, *args: Any, out: Tensor | None = None) -> Any:
+        """`out`, if given, receives the first result."""
+        results = self._compiled(args, None, out)
+        if results is not NotImplemented:
+            return results
+        results, dtype = self._as_written(args), leading_tensor(args).dtype
+        if isinstance(results, tuple):
+            return _finished(results[0], dtype, out), *[_finished(result, dtype, None) for result in results[1:]]
+        return _finished(results, dtype, out)
 
-        return getattr(elementwise, name)(self.function, args, *options)
+    def sum(self, *args: Any, dims: Sequence[int]) -> Any:
+        """Each result summed over `dims`, which are kept with size 1. Half precision sums stay in float32."""
+        results = self._compiled(args, tuple(dims), None) if dims else NotImplemented
+        if results is not NotImplemented:
+            return results
+        results = self._as_written(args)
+        if isinstance(results, tuple):
+            return tuple([_summed(result, dims) for result in results])
+        return _summed(results, dims)
 
-    def _as_written(self, args: tuple[Any, ...]) -> Tensor:
-        return self.function(*[arg.stored() if isinstance(arg, Positions) else unpack(arg) for arg in args])
+    def _compiled(self, args: tuple[Any, ...], dims: tuple[int, ...] | None, out: Tensor | None) -> Any:
+        if paths.eager() and paths.kernel_sized(leading_tensor(args).numel()):
+            return _kernel()(self.function, args, dims, out)
+        return NotImplemented
 
-
-class Pointwise(Formula):
-    def __call__(self, *args: Any, out: Tensor | None = None) -> Tensor:
-        """`out`, if given, is the first argument, and is overwritten."""
-        y = self._kernel("evaluate", args, out)
-        if y is NotImplemented:
-            y = self._as_written(args)
-            return y if out is None else out.copy_(y)
-        return y
-
-    def sum(self, *args: Any, dims: Sequence[int]) -> Tensor:
-        """The formula's values summed over `dims`, which are kept with size 1."""
-        total = self._kernel("total", args, tuple(dims))
-        return self._as_written(args).sum(tuple(dims), keepdim=True) if total is NotImplemented else total
-
-
-class Predicate(Formula):
-    def __call__(self, *args: Any) -> Tensor | Packed:
-        """A mask, at one bit an element where that is worthwhile. Other formulas take it in either form."""
-        mask = self._kernel("test", args)
-        return pack(self._as_written(args)) if mask is NotImplemented else mask
+    def _as_written(self, args: tuple[Any, ...]) -> Any:
+        args = tuple([arg.stored() if isinstance(arg, Positions) else unpack(arg) for arg in args])
+        return self.function(*[widen(arg) for arg in args] if args[0].dtype in HALF else args)
 
 
-pointwise, predicate = Pointwise, Predicate
+def _finished(result: Tensor, dtype: torch.dtype, out: Tensor | None) -> Any:
+    if result.dtype is torch.bool:
+        return pack(result)
+    if out is not None:
+        return out.copy_(result)
+    return result if result.dtype is dtype else result.to(dtype)
+
+
+def _summed(result: Tensor, dims: Sequence[int]) -> Tensor:
+    return result.sum(tuple(dims), keepdim=True) if dims else result

@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torch_backprop.core import paths
 from torch_backprop.core.layout import layout_in, memory_format
 from torch_backprop.kernels import memory
-from torch_backprop.kernels.simd import LANES, Array, copy_transposed, device_function, load, store
+from torch_backprop.kernels.runtime import Kernel, ceil_div, parts_for, share
+from torch_backprop.kernels.simd import LANES, Array, copy_transposed, device_function, inlined, load, store
 
 
 class Images(NamedTuple):
@@ -72,3 +74,42 @@ def write_run(target: Images, image: int, channel: int, pixel: int, pixels: int,
     else:
         for done in range(pixels):
             store(target.data, start + done * target.pixel_step, channels, load(panel, at + done * LANES, LANES))
+
+
+@inlined
+def clear(panel: Array, pixels: int) -> None:
+    for at in range(0, pixels * LANES, LANES):
+        store(panel, at, LANES, 0.0)
+
+
+# ---- For kernels that treat each channel alone, and take one whole image of 16 channels at a time
+
+
+@inlined
+def my_panels(x: Images, part: int, parts: int) -> tuple[int, int]:
+    return share(x.count * ceil_div(x.channels, LANES), part, parts)
+
+
+@inlined
+def locate(x: Images, panel: int) -> tuple[int, int]:
+    """A panel's image and first channel."""
+    per_image = ceil_div(x.channels, LANES)
+    return panel // per_image, panel % per_image * LANES
+
+
+def suits_panels(tensor: Tensor) -> bool:
+    """With only a few planes most lanes would be empty, and a panel larger than the input."""
+    return tensor.shape[0] * tensor.shape[1] >= LANES // 2 or paths.forced()
+
+
+def launch_on_panels(kernel: Kernel, first: Images, *others: Any) -> None:
+    arguments = [first, *others]
+    batches = [each for each in arguments if isinstance(each, Images)]
+    if all(each.pixel_step == 1 for each in batches):
+        # Planes are all alike, so a vector may span images, and is full however few the channels.
+        planes = first.count * first.channels
+        arguments = [
+            each._replace(count=1, channels=planes) if isinstance(each, Images) else each for each in arguments
+        ]
+    panels = arguments[0].count * math.ceil(arguments[0].channels / LANES)
+    kernel(parts_for(panels, panels * LANES * max(each.pixels for each in batches)), *arguments)

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+import torch
 from torch import Tensor
 
 from torch_backprop.core import paths
@@ -21,12 +22,12 @@ R = TypeVar("R")
 KERNELS = {
     "product": ("onednn.product", "e03d6d46"),
     "convolve": ("winograd.convolve", "61b959cf"),
-    "input_gradient": ("winograd.input_gradient", "684e33c1"),
+    "convolve_transposed": ("winograd.convolve_transposed", "bd49c0d7"),
     "weight_gradient": ("winograd.weight_gradient", "d28e08c5"),
     "window_maxima": ("pooling.window_maxima", "6511d05b"),
     "route_to_maxima": ("pooling.route_to_maxima", "2f899b87"),
-    "window_means": ("pooling.window_means", "98e1f86d"),
-    "spread_over_windows": ("pooling.spread_over_windows", "854573d9"),
+    "resample": ("resampling.resample", "d9896ffa"),
+    "resample_adjoint": ("resampling.resample_adjoint", "13ce9c21"),
 }
 
 # Library primitives that come next, on any device and under any tracer.
@@ -52,6 +53,10 @@ def _load(path: str) -> Callable[..., Any]:
     return getattr(importlib.import_module(f"{__package__}.{module}"), name)
 
 
+def _suits_kernels(tensor: Tensor) -> bool:
+    return (tensor.dtype is torch.float32 or not tensor.is_floating_point()) and paths.kernel_can_read(tensor)
+
+
 def accelerated(formula: Callable[P, R]) -> Callable[P, R]:
     """Let a kernel stand in for this formula on large inputs. A kernel declines by returning `NotImplemented`."""
     path, tested = KERNELS.get(formula.__name__, ("", ""))
@@ -64,8 +69,9 @@ def accelerated(formula: Callable[P, R]) -> Callable[P, R]:
     def choose(*args: P.args, **kwargs: P.kwargs) -> R:
         result = NotImplemented
         if paths.eager():
-            sizes = [arg.numel() for arg in args if isinstance(arg, Tensor)]
-            if min(sizes) and paths.kernels_apply(args, max(sizes)):
+            tensors = [arg for arg in args if isinstance(arg, Tensor)]
+            sizes = [tensor.numel() for tensor in tensors]
+            if min(sizes) and paths.kernel_sized(max(sizes)) and all(map(_suits_kernels, tensors)):
                 result = _load(path)(*args, **kwargs)
         if result is NotImplemented and primitive is not None and paths.kernel_policy() != "never":
             result = primitive(*args, **kwargs)

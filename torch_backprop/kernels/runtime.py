@@ -11,7 +11,7 @@ import itertools
 import logging
 import struct
 import types as python_types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,6 +29,8 @@ from torch_backprop.kernels import memory, simd, threads
 _ELEMENTS = {
     torch.float32: types.float32,
     torch.float64: types.float64,
+    torch.bfloat16: simd.BFLOAT16,
+    torch.bool: types.uint8,
     torch.uint8: types.uint8,
     torch.int16: types.int16,
     torch.int32: types.int32,
@@ -38,12 +40,6 @@ _WORD = ir.IntType(64)
 _TAKEN, _FINISHED, _PARTS, _ARGUMENTS = range(4)  # the words that a launch hands to its threads
 
 
-class Written(NamedTuple):
-    """A tensor that existed before the launch, and that the kernel writes to."""
-
-    tensor: Tensor
-
-
 class Scratch(NamedTuple):
     """An uninitialised array of each thread's own, which lasts for one launch."""
 
@@ -51,37 +47,64 @@ class Scratch(NamedTuple):
     dtype: torch.dtype = torch.float32
 
 
-class PerThread(NamedTuple):
-    """A contiguous tensor of which each thread gets one row."""
+class Buffer(NamedTuple):
+    """Stands for a tensor that is given at each launch. With `per_thread`, each thread gets the next `elements` of it."""
 
-    tensor: Tensor
+    elements: int
+    dtype: torch.dtype = torch.float32
+    per_thread: bool = False
 
 
-def _encode(value: Any, parts: int, words: list[int], alive: list[Tensor]) -> Any:
-    """Append an argument to `words`, and return a description of its type. A dense tensor arrives as a flat array."""
-    kind = type(value)
-    if kind is int or kind is bool:
-        words.append(value)
-        return int
-    if kind is float:
-        words += struct.unpack("q", struct.pack("d", value))
-        return float
-    if kind is Scratch:
-        row = -(-value.elements // 64) * 64  # threads share no cache line
-        alive.append(memory.flat(parts * row, value.dtype))
-        words += alive[-1].data_ptr(), value.elements, row * value.dtype.itemsize
+class Number(NamedTuple):
+    """Stands for an int or a float that is given at each launch."""
+
+    kind: type
+
+
+def address(tensor: Tensor) -> int:
+    return private.storage_address(tensor) + tensor.storage_offset() * tensor.itemsize  # type: ignore[return-value]
+
+
+def float_word(value: float) -> int:
+    return _AS_INTEGER(_AS_BYTES(value))[0]
+
+
+_AS_BYTES, _AS_INTEGER = struct.Struct("d").pack, struct.Struct("q").unpack
+
+
+class _Encoding:
+    """A kernel's arguments as 64-bit words. A dense tensor arrives in the kernel as a flat array."""
+
+    def __init__(self, parts: int, arguments: tuple[Any, ...]) -> None:
+        self.words = [0, 0, parts]
+        self.blanks: list[int] = []  # words that each launch fills in
+        self.scratch: list[tuple[int, int]] = []  # (word, offset into the launch's scratch memory)
+        self.scratch_bytes = 0
+        self.description = self._add(arguments)
+
+    def _add(self, value: Any) -> Any:
+        """Returns a description of the value's type."""
+        kind, words = type(value), self.words
+        if kind is int or kind is bool or kind is float:
+            words.append(float_word(value) if kind is float else value)
+            return float if kind is float else int
+        if kind is Number:
+            self.blanks.append(len(words))
+            words.append(0)
+            return value.kind
+        if kind is Buffer:
+            self.blanks.append(len(words))
+            words += 0, value.elements, value.per_thread * value.elements * value.dtype.itemsize
+        elif kind is Scratch:
+            row = -(-value.elements * value.dtype.itemsize // 128) * 128  # threads share no cache line
+            self.scratch.append((len(words), self.scratch_bytes))
+            self.scratch_bytes += words[_PARTS] * row
+            words += 0, value.elements, row
+        elif isinstance(value, Tensor):
+            words += address(value), value.numel(), 0
+        else:
+            return (kind, *[self._add(item) for item in value])
         return value.dtype
-    if kind is PerThread:
-        words += value.tensor.data_ptr(), value.tensor.numel() // parts, value.tensor.nbytes // parts
-        return value.tensor.dtype
-    if kind is Written:
-        words += value.tensor.data_ptr(), value.tensor.numel(), 0
-        torch.autograd.graph.increment_version(value.tensor)
-        return value.tensor.dtype
-    if isinstance(value, Tensor):
-        words += private.storage_address(value) + int(value.storage_offset()) * value.itemsize, value.numel(), 0
-        return value.dtype
-    return (kind, *[_encode(item, parts, words, alive) for item in value])
 
 
 def _numba_type(description: Any) -> Any:
@@ -168,6 +191,28 @@ def _compile(body: Any, identity: str, description: Any) -> Any:
         return numba.cfunc("void(int64)", cache=True, _nrt=False)(entry)
 
 
+class Launch:
+    """A kernel with its arguments encoded, apart from the `Buffer`s and `Number`s among them."""
+
+    def __init__(self, name: str, compiled: Any, encoding: _Encoding) -> None:
+        self.name, self._label, self._compiled = name, f"torch_backprop::{name}", compiled
+        self._encoding, self._words = encoding, array.array("q", encoding.words)
+
+    def __call__(self, blanks: Sequence[int] = ()) -> None:
+        """`blanks` has a word for each of those, in order."""
+        encoding, words = self._encoding, self._words[:]
+        for slot, word in zip(encoding.blanks, blanks, strict=True):
+            words[slot] = word
+        if encoding.scratch:
+            scratch = memory.flat(encoding.scratch_bytes, torch.uint8)
+            for slot, offset in encoding.scratch:
+                words[slot] = scratch.data_ptr() + offset
+        with private.profiler_range(self._label):
+            threads.run(self._compiled, words.buffer_info()[0], words[_PARTS])
+        if words[_FINISHED] != words[_PARTS]:
+            raise RuntimeError(f"the kernel {self.name} raised an exception")
+
+
 class Kernel:
     """Call it as `kernel(parts, *arguments)`. It compiles once for each combination of types, whatever the shapes."""
 
@@ -177,18 +222,14 @@ class Kernel:
         self.identity = f"{body.__module__}.{body.__qualname__} {identity}"
         self._compiled: dict[Any, Any] = {}
 
+    def prepare(self, parts: int, *arguments: Any) -> Launch:
+        encoding = _Encoding(parts, arguments)
+        if encoding.description not in self._compiled:
+            self._compiled.setdefault(encoding.description, _compile(self.body, self.identity, encoding.description))
+        return Launch(self.name, self._compiled[encoding.description], encoding)
+
     def __call__(self, parts: int, *arguments: Any) -> None:
-        words = [0, 0, parts]
-        alive: list[Tensor] = []
-        description = _encode(arguments, parts, words, alive)
-        compiled = self._compiled.get(description)
-        if compiled is None:
-            compiled = self._compiled.setdefault(description, _compile(self.body, self.identity, description))
-        shared = array.array("q", words)
-        with private.profiler_range(f"torch_backprop::{self.name}"):
-            threads.run(compiled, shared.buffer_info()[0], parts)
-        if shared[_FINISHED] != parts:
-            raise RuntimeError(f"the kernel {self.name} raised an exception")
+        self.prepare(parts, *arguments)()
 
 
 def parts_for(items: int, work: int, grain: int = 1 << 14) -> int:

@@ -23,6 +23,7 @@ else:
     Array = Vector = object
 
 LANES = 16
+BFLOAT16 = types.uint16  # Numba has no such type, and no kernel needs unsigned 16-bit arrays
 _FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 AVX512 = "+avx512f" in _FEATURES
 
@@ -98,7 +99,7 @@ def address(context: Any, builder: Any, kind: Any, array: Any, at: Any, count: A
     return builder.gep(array.data, [at])
 
 
-def _first_lanes(builder: Any, count: Any) -> Any:
+def lanes_below(builder: Any, count: Any) -> Any:
     count = builder.select(builder.icmp_signed("<", count, index(LANES)), count, index(LANES))
     return builder.icmp_signed("<", lane_numbers(range(LANES)), broadcast(builder, builder.trunc(count, _INT)))
 
@@ -116,7 +117,7 @@ def load_lanes(context: Any, builder: Any, kind: Any, array: Any, at: Any, count
     """The first `count` lanes from memory, in the array's element type, and zeros after them."""
     vector_type = ir.VectorType(context.get_data_type(kind.dtype), LANES)
     pointer = builder.bitcast(address(context, builder, kind, array, at, count), vector_type.as_pointer())
-    args = [pointer, _INT(1), _first_lanes(builder, count), ir.Constant(vector_type, None)]
+    args = [pointer, _INT(1), lanes_below(builder, count), ir.Constant(vector_type, None)]
     result = cgutils.alloca_once(builder, vector_type)
     _whole_or_masked(
         builder,
@@ -129,7 +130,7 @@ def load_lanes(context: Any, builder: Any, kind: Any, array: Any, at: Any, count
 
 def store_lanes(context: Any, builder: Any, kind: Any, array: Any, at: Any, count: Any, vector: Any) -> None:
     pointer = builder.bitcast(address(context, builder, kind, array, at, count), vector.type.as_pointer())
-    args = [vector, pointer, _INT(1), _first_lanes(builder, count)]
+    args = [vector, pointer, _INT(1), lanes_below(builder, count)]
     _whole_or_masked(
         builder,
         count,
@@ -138,17 +139,46 @@ def store_lanes(context: Any, builder: Any, kind: Any, array: Any, at: Any, coun
     )
 
 
+def _constant(value: int) -> Any:
+    return lane_numbers([value] * LANES)
+
+
+def _bfloat16_bits(builder: Any, vector: Any) -> Any:
+    """Rounds to nearest, and ties to even."""
+    bits = builder.bitcast(vector, _LLVM[INTS])
+    odd = builder.and_(builder.lshr(bits, _constant(16)), _constant(1))
+    rounded = builder.lshr(builder.add(builder.add(bits, _constant(0x7FFF)), odd), _constant(16))
+    return builder.select(builder.fcmp_unordered("uno", vector, vector), _constant(0x7FC0), rounded)
+
+
 def load_floats(context: Any, builder: Any, kind: Any, array: Any, at: Any, count: Any) -> Any:
     vector = load_lanes(context, builder, kind, array, at, count)
+    if kind.dtype == BFLOAT16:
+        return builder.bitcast(builder.shl(builder.zext(vector, _LLVM[INTS]), _constant(16)), _LLVM[FLOATS])
     return vector if kind.dtype == types.float32 else builder.uitofp(vector, _LLVM[FLOATS])
 
 
 def store_floats(context: Any, builder: Any, kind: Any, array: Any, at: Any, count: Any, vector: Any) -> None:
     if kind.dtype != types.float32:
-        vector = builder.fptosi(vector, _LLVM[INTS])
+        vector = _bfloat16_bits(builder, vector) if kind.dtype == BFLOAT16 else builder.fptosi(vector, _LLVM[INTS])
         if kind.dtype.bitwidth < 32:
             vector = builder.trunc(vector, ir.VectorType(context.get_data_type(kind.dtype), LANES))
     store_lanes(context, builder, kind, array, at, count, vector)
+
+
+def load_repeated(context: Any, builder: Any, kind: Any, array: Any, at: Any) -> Any:
+    """One float32 or bfloat16 element, in every lane."""
+    value = builder.load(address(context, builder, kind, array, at, index(1)))
+    if kind.dtype == BFLOAT16:
+        value = builder.bitcast(builder.shl(builder.zext(value, _INT), _INT(16)), _FLOAT)
+    return broadcast(builder, value)
+
+
+def sum_of_lanes(builder: Any, vector: Any) -> Any:
+    add = builder.fadd if vector.type.element == _FLOAT else builder.add
+    for half in (8, 4, 2, 1):
+        vector = add(vector, builder.shuffle_vector(vector, vector, lane_numbers(lane ^ half for lane in range(LANES))))
+    return builder.extract_element(vector, _INT(0))
 
 
 def converted(context: Any, builder: Any, value: Any, kind: Any, target: VectorType) -> Any:
@@ -250,17 +280,6 @@ def store(typer: Any, array: Any, at: Any, count: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def add_to_doubles(typer: Any, array: Any, at: Any, count: Any, vector: Any) -> Any:
-    """`array[at : at + count] += vector`, for a float64 array."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        totals = load_lanes(context, builder, array, *args[:3])
-        store_lanes(context, builder, array, *args[:3], builder.fadd(totals, builder.fpext(args[3], totals.type)))
-
-    return types.void(array, types.intp, types.intp, FLOATS), generate
-
-
-@intrinsic
 def splat(typer: Any, value: Any) -> Any:
     return FLOATS(value), lambda context, builder, _, args: converted(context, builder, args[0], value, FLOATS)
 
@@ -277,7 +296,7 @@ def count_from(typer: Any, start: Any) -> Any:
 
 @intrinsic
 def first_lanes(typer: Any, count: Any) -> Any:
-    return MASK(types.intp), lambda context, builder, _, args: _first_lanes(builder, args[0])
+    return MASK(types.intp), lambda context, builder, _, args: lanes_below(builder, args[0])
 
 
 @intrinsic
@@ -301,11 +320,6 @@ def mask_bits(typer: Any, mask: Any) -> Any:
 
 
 @intrinsic
-def bits_mask(typer: Any, bits: Any) -> Any:
-    return MASK(types.uint16), lambda context, builder, _, args: builder.bitcast(args[0], _LLVM[MASK])
-
-
-@intrinsic
 def reinterpreted(typer: Any, vector: Any) -> Any:
     """The bits of floats as integers, or the other way round."""
     kind = INTS if vector == FLOATS else FLOATS
@@ -314,13 +328,7 @@ def reinterpreted(typer: Any, vector: Any) -> Any:
 
 @intrinsic
 def lane_sum(typer: Any, vector: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        total, add = args[0], builder.fadd if vector == FLOATS else builder.add
-        for half in (8, 4, 2, 1):
-            total = add(total, builder.shuffle_vector(total, total, lane_numbers(lane ^ half for lane in range(LANES))))
-        return builder.extract_element(total, _INT(0))
-
-    return vector.element(vector), generate
+    return vector.element(vector), lambda context, builder, _, args: sum_of_lanes(builder, args[0])
 
 
 def llvm_function(name: str) -> Any:

@@ -4,7 +4,7 @@ import math
 
 from torch_backprop.kernels.simd import Vector, inlined, llvm_function, reinterpreted, splat, where
 
-__all__ = ["abs", "exp", "log", "log1p", "sigmoid", "sqrt", "where"]
+__all__ = ["abs", "erf", "exp", "expm1", "log", "log1p", "sigmoid", "sqrt", "tanh", "where"]
 
 abs = llvm_function("fabs")
 sqrt = llvm_function("sqrt")
@@ -22,14 +22,42 @@ def _power_of_two(n: Vector) -> Vector:
 
 
 @inlined
+def _exp_parts(x: Vector) -> tuple[Vector, Vector]:
+    """n and exp(r) - 1, where x = n ln 2 + r and |r| <= ln(2) / 2, by Taylor's series."""
+    n = _round(x * (1 / math.log(2)))
+    r = x - n * _LN2_HIGH - n * _LN2_LOW
+    return n, r + r * r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720 + r * (1 / 5040))))))
+
+
+@inlined
 def exp(x: Vector) -> Vector:
-    """2^n exp(r), with |r| <= ln(2) / 2 and Taylor's series for exp(r). Results below 1e-38 become 0."""
-    clamped = where(x > 89.0, 89.0, where(x < -87.3, 0.0, x))  # making a subnormal number is very slow
-    n = _round(clamped * (1 / math.log(2)))
-    r = clamped - n * _LN2_HIGH - n * _LN2_LOW
-    series = 1 + r * (1 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720 + r * (1 / 5040)))))))
+    """Results below 1e-38 become 0, because making a subnormal number is very slow."""
+    n, series = _exp_parts(where(x > 89.0, 89.0, where(x < -87.3, 0.0, x)))
     top = n > 127.0
-    return where(x < -87.3, 0.0, where(top, series + series, series) * _power_of_two(n - top))
+    return where(x < -87.3, 0.0, where(top, 2 + 2 * series, 1 + series) * _power_of_two(n - top))
+
+
+@inlined
+def expm1(x: Vector) -> Vector:
+    n, series = _exp_parts(where(x > 89.0, 89.0, where(x < -20.0, -20.0, x)))
+    top = n > 127.0
+    power = _power_of_two(n - top)
+    return (power * series + (power - 1)) * where(top, 2.0, 1.0)
+
+
+@inlined
+def tanh(x: Vector) -> Vector:
+    shrunk = expm1(-2 * abs(x))
+    return where(x < 0.0, shrunk, -shrunk) / (shrunk + 2)
+
+
+@inlined
+def erf(x: Vector) -> Vector:
+    """Abramowitz and Stegun's 7.1.26, as in PyTorch's own vector code: within 4e-7 of the truth."""
+    t = 1 / (1 + 0.3275911 * abs(x))
+    tail = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))))
+    size = 1 - tail * exp(-x * x)
+    return where(x < 0.0, -size, size)
 
 
 @inlined

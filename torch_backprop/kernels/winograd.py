@@ -103,12 +103,14 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Any) -> T
     return _convolve(x, filters, False, bias, geometry.padding, fresh(shape, joint_format(x, weight)))
 
 
-def input_gradient(dy: Tensor, weight: Tensor, shape: tuple[int, ...], geometry: Any) -> Tensor:
+def convolve_transposed(
+    dy: Tensor, weight: Tensor, bias: Tensor | None, shape: tuple[int, ...], geometry: Any
+) -> Tensor:
     """A convolution too: of `dy`, with the filters flipped and their two channel dimensions swapped."""
     if not _suits(tuple(weight.shape), tuple(shape), geometry):
         return NotImplemented
     padding = tuple(2 - side for side in geometry.padding)
-    return _convolve(dy, images(weight), True, None, padding, fresh(tuple(shape), joint_format(dy, weight)))
+    return _convolve(dy, images(weight), True, bias, padding, fresh(tuple(shape), joint_format(dy, weight)))
 
 
 def weight_gradient(dy: Tensor, x: Tensor, shape: tuple[int, ...], geometry: Any) -> Tensor:

@@ -7,7 +7,7 @@ channels, and transforms back. Work is split by blocks and by slices of the outp
 from typing import Any, NamedTuple
 
 from torch_backprop.kernels import simd
-from torch_backprop.kernels.images import Images, read_run, write_run
+from torch_backprop.kernels.images import Images, clear, read_run, write_run
 from torch_backprop.kernels.microkernel import PANEL, multiply
 from torch_backprop.kernels.runtime import Kernel, ceil_div, share
 from torch_backprop.kernels.simd import LANES, Array, device_function, inlined, load, store
@@ -83,8 +83,7 @@ def _tile_reader(transform: Any, overlap: int) -> Any:
         height, width = block.rows * TILE + overlap, block.columns * TILE + overlap
         first, last = max(left, 0), min(left + width, source.width)
         inside = range(max(top, 0), min(top + height, source.pixels // source.width))
-        for at in range(0, height * width * LANES, LANES):
-            store(panel, at, LANES, 0.0)
+        clear(panel, height * width)
         for image in range(block.images):
             for channel in range(channels[0], channels[1], LANES):
                 for y in inside:

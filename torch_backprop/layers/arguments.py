@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import SymInt, Tensor
 
+from torch_backprop.core import readable
+
 
 def per_dimension(value: Any, dims: int, least: int) -> tuple[int, ...]:
     """An integer or a sequence of them, as one for each dimension. Empty unless all are at least `least`."""
@@ -38,3 +40,11 @@ def expands_to(tensor: Tensor | None, x: Tensor) -> bool:
         return True
     pairs = zip(reversed(tensor.shape), reversed(x.shape), strict=False)
     return tensor.dim() <= x.dim() and all(size == 1 or size == full for size, full in pairs)
+
+
+def within(values: Tensor, low: float, high: float) -> bool:
+    """False if some value is known to lie outside [low, high]. Looking would stall a GPU, which checks for itself."""
+    if not (readable(values) and values.numel()):
+        return True
+    least, most = values.detach().aminmax()
+    return bool(least.item() >= low and most.item() <= high)

@@ -40,7 +40,7 @@ class MultiplyFunction(Function):
         needs_da, needs_db = ctx.needs_input_grad
         ctx.a_shape, ctx.b_shape, ctx.factor = a.shape, _shape(b), None if isinstance(b, Tensor) else b
         ctx.save_for_backward(a if needs_db else None, b if needs_da and isinstance(b, Tensor) else None)
-        return a * b
+        return torch.mul(a, b, out=destination(ctx))
 
     @staticmethod
     def backward(ctx: Context, dy: Tensor) -> tuple[Tensor | None, ...]:

@@ -41,11 +41,13 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry)
 
 
 @accelerated
-def input_gradient(dy: Tensor, weight: Tensor, x_shape: Sequence[int], geometry: Geometry) -> Tensor:
-    """The transposed convolution: each output sends its gradient back through the filter to the cells it read."""
+def convolve_transposed(
+    y: Tensor, weight: Tensor, bias: Tensor | None, x_shape: Sequence[int], geometry: Geometry
+) -> Tensor:
+    """The adjoint of `convolve`: each output goes back through the filter to the cells that it read."""
     stride, padding, dilation, groups = geometry
     unread = [travel % step for travel, step in zip(geometry.travel(x_shape, weight.shape), stride, strict=True)]
-    return torch.convolution(dy, weight, None, stride, padding, dilation, True, unread, groups)
+    return torch.convolution(y, weight, bias, stride, padding, dilation, True, unread, groups)
 
 
 @accelerated
@@ -93,7 +95,7 @@ class ConvFunction(Function):
         needs_dx, needs_dweight, needs_dbias, _ = ctx.needs_input_grad
         dweight = weight_gradient(dy, x, ctx.weight_shape, ctx.geometry) if needs_dweight else None
         del x  # it may have been replayed, and dx needs as much room
-        dx = input_gradient(dy, weight, ctx.x_shape, ctx.geometry) if needs_dx else None
+        dx = convolve_transposed(dy, weight, None, ctx.x_shape, ctx.geometry) if needs_dx else None
         return dx, dweight, bias_gradient(dy) if needs_dbias else None, None
 
 

@@ -1,30 +1,21 @@
-"""Dropout. The mask is a hash of a key and each element's position, so the same key always gives the same mask."""
+"""Dropout, of single elements or of whole channels."""
 
-import torch
+from typing import Any
+
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_backprop.core import Context, Function, apply, destination, save_packed, saved_packed, twin
-from torch_backprop.kernels import Positions, pointwise, predicate
-
-LOW_32_BITS = 0xFFFFFFFF
-
-
-def new_key(device: torch.device) -> tuple[Tensor, ...]:
-    """Drawn from PyTorch's generator, so masks follow `torch.manual_seed` and survive checkpointing."""
-    return torch.randint(1 << 32, (2,), device=device).unbind()
+from torch_backprop.core import Context, Function, apply, destination, save_packed, saved_packed, twin, unpack
+from torch_backprop.kernels import Positions, pointwise
+from torch_backprop.layers.noise import LOW_32_BITS, new_key, scrambled
 
 
-@predicate
+@pointwise
 def is_kept(position: Tensor, key1: Tensor, key2: Tensor, threshold: int) -> Tensor:
-    """Shifts, multiplications and the keys scramble the position into a uniform 32-bit number."""
-    noise = (position * 0x61C88647 + key1) & LOW_32_BITS
-    noise = ((noise ^ (noise >> 16)) * 0x21F0AAAD + key2) & LOW_32_BITS
-    noise = ((noise ^ (noise >> 15)) * 0x735A2D97) & LOW_32_BITS
-    return noise >= threshold
+    return scrambled(position, key1, key2) >= threshold
 
 
-def keep_mask(x: Tensor, key1: Tensor, key2: Tensor, p: float) -> Tensor:
+def keep_mask(x: Tensor, key1: Tensor, key2: Tensor, p: float) -> Any:
     return is_kept(Positions(x), key1, key2, min(round(p * (1 << 32)), LOW_32_BITS))
 
 
@@ -69,3 +60,54 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
 class Dropout(nn.Dropout):
     def forward(self, input: Tensor) -> Tensor:
         return dropout(input, self.p, self.training, self.inplace)
+
+
+class ChannelDropoutFunction(Function):
+    """Dropout with one draw for each channel, which the last `pixel_dims` dimensions share. Saves that small mask."""
+
+    replayable = overwrites = True
+
+    @staticmethod
+    def forward(ctx: Context, x: Tensor, key1: Tensor, key2: Tensor, p: float, pixel_dims: int) -> Tensor:
+        channels = x.new_empty((*x.shape[: x.dim() - pixel_dims], *[1] * pixel_dims))
+        kept = unpack(keep_mask(channels, key1, key2, p))
+        ctx.save_for_backward(kept)
+        ctx.scale = survivor_scale(p)
+        return masked(x, kept.to(x.dtype), ctx.scale, out=destination(ctx))
+
+    @staticmethod
+    def backward(ctx: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (kept,) = ctx.saved_tensors
+        return masked(dy, kept.to(dy.dtype), ctx.scale), None, None, None, None
+
+
+def _channel_dropout(dims: int, stock: Any) -> Any:
+    def functional(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+        unbatched = input.dim() == dims + 1 and dims != 2  # PyTorch reads that one as a batch of lines, and warns
+        if not (0 <= p <= 1 and (input.dim() == dims + 2 or unbatched)):
+            return NotImplemented
+        if not training or p == 0:
+            return input
+        return apply(ChannelDropoutFunction, input, *new_key(input.device), float(p), dims, inplace=inplace)
+
+    return twin(stock)(functional)
+
+
+dropout1d = _channel_dropout(1, F.dropout1d)
+dropout2d = _channel_dropout(2, F.dropout2d)
+dropout3d = _channel_dropout(3, F.dropout3d)
+
+
+class Dropout1d(nn.Dropout1d):
+    def forward(self, input: Tensor) -> Tensor:
+        return dropout1d(input, self.p, self.training, self.inplace)
+
+
+class Dropout2d(nn.Dropout2d):
+    def forward(self, input: Tensor) -> Tensor:
+        return dropout2d(input, self.p, self.training, self.inplace)
+
+
+class Dropout3d(nn.Dropout3d):
+    def forward(self, input: Tensor) -> Tensor:
+        return dropout3d(input, self.p, self.training, self.inplace)

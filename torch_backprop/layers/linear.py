@@ -1,4 +1,4 @@
-"""The fully connected layer. x is (..., inputs), weight is (outputs, inputs), and y is (..., outputs)."""
+"""Matrix products. For the fully connected layer x is (..., inputs), weight is (outputs, inputs), and y is (..., outputs)."""
 
 import torch
 import torch.nn.functional as F
@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch_backprop.core import Autocast, Context, Function, apply, reshaped, twin
 from torch_backprop.kernels import accelerated
 from torch_backprop.layers.arguments import alike
+from torch_backprop.layers.sums import unbroadcast
 
 
 @accelerated
@@ -58,3 +59,102 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias)
+
+
+def batched_product(a: Tensor, b: Tensor) -> Tensor:
+    return a @ b if b.dim() > 2 else reshaped(product(rows(a), b), (*a.shape[:-1], b.shape[1]))
+
+
+class MatmulFunction(Function):
+    """y = a b for batches of matrices. da = dy b' and db = a' dy. Saves each for the other's gradient."""
+
+    @staticmethod
+    def forward(ctx: Context, a: Tensor, b: Tensor) -> Tensor:
+        needs_da, needs_db = ctx.needs_input_grad
+        ctx.save_for_backward(a if needs_db else None, b if needs_da else None)
+        ctx.a_shape, ctx.b_shape = a.shape, b.shape
+        return batched_product(a, b)
+
+    @staticmethod
+    def backward(ctx: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
+        a, b = ctx.saved_tensors
+        needs_da, needs_db = ctx.needs_input_grad
+        da = unbroadcast(batched_product(dy, b.mT), ctx.a_shape) if needs_da else None
+        if (
+            needs_db and len(ctx.b_shape) == 2
+        ):  # one matrix served the whole batch, so the sum over it joins the product
+            return da, product(rows(a).T, rows(dy))
+        return da, unbroadcast(a.mT @ dy, ctx.b_shape) if needs_db else None
+
+
+@twin(torch.matmul, Autocast.LOWER)
+def matmul(input: Tensor, other: Tensor) -> Tensor:
+    if not (isinstance(other, Tensor) and alike(input, other) and min(input.dim(), other.dim()) >= 2 and other.numel()):
+        return NotImplemented
+    return apply(MatmulFunction, input, other) if input.shape[-1] == other.shape[-2] else NotImplemented
+
+
+def outer_rows(a: Tensor, b: Tensor) -> Tensor:
+    return (a.unsqueeze(2) * b.unsqueeze(1)).reshape(len(a), -1)
+
+
+class BilinearFunction(Function):
+    """y_o = a' weight_o b + bias_o for each row: a linear layer on the outer product of a and b.
+
+    With M = sum_o dy_o weight_o, da = M b and db = M' a. dweight_o is the sum over rows of dy_o a b'. Saves a, b and
+    weight.
+    """
+
+    @staticmethod
+    def forward(ctx: Context, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(a, b, weight)
+        pieces = zip(_in_pieces(a, weight), _in_pieces(b, weight), strict=True)
+        y = torch.cat([product(outer_rows(*pair), weight.flatten(1).T, bias) for pair in pieces])
+        return reshaped(y, (*a.shape[:-1], len(weight)))
+
+    @staticmethod
+    def backward(ctx: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
+        a, b, weight = ctx.saved_tensors
+        needs_da, needs_db, needs_dweight, needs_dbias = ctx.needs_input_grad
+        da, db, dweight = [], [], 0
+        for a_rows, b_rows, dy_rows in zip(*[_in_pieces(each, weight) for each in (a, b, dy)], strict=True):
+            if needs_da or needs_db:
+                mixed = product(dy_rows, weight.flatten(1)).view(-1, *weight.shape[1:])
+                da.append(mixed @ b_rows.unsqueeze(2))
+                db.append(a_rows.unsqueeze(1) @ mixed)
+            if needs_dweight:
+                dweight = dweight + product(dy_rows.T, outer_rows(a_rows, b_rows)).view(weight.shape)
+        return (
+            torch.cat(da).view(a.shape) if needs_da else None,
+            torch.cat(db).view(b.shape) if needs_db else None,
+            dweight if needs_dweight else None,
+            rows(dy).sum(0) if needs_dbias else None,
+        )
+
+
+def _in_pieces(x: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
+    """Few enough rows at a time that their outer products stay small."""
+    return rows(x).split(max((1 << 22) // (weight.shape[1] * weight.shape[2]), 1))
+
+
+@twin(F.bilinear)
+def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not (
+        alike(input1, input2, weight, bias)
+        and weight.dim() == 3
+        and weight.numel()
+        and input1.dim() == input2.dim() > 0
+    ):
+        return NotImplemented
+    if input1.shape[:-1] != input2.shape[:-1] or weight.shape[1:] != (input1.shape[-1], input2.shape[-1]):
+        return NotImplemented
+    return (
+        apply(BilinearFunction, input1, input2, weight, bias)
+        if bias is None or bias.shape == weight.shape[:1]
+        else NotImplemented
+    )
+
+
+class Bilinear(nn.Bilinear):
+    def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
+        return bilinear(input1, input2, self.weight, self.bias)

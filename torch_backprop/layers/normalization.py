@@ -1,113 +1,77 @@
-"""Normalisation. x is (N, C, *space)."""
+"""The mean-and-variance norms. Their one backward pass is in `norm_gradient.py`."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_backprop.core import (
-    Context,
-    Function,
-    apply,
-    differentiating,
-    in_its_format,
-    private,
-    twin,
-    widen,
-    without_history,
-)
-from torch_backprop.kernels import pointwise
-from torch_backprop.layers.arguments import alike
-from torch_backprop.layers.sums import all_but_channels, itself
+from torch_backprop.core import Autocast, apply, in_its_format, private, twin
+from torch_backprop.layers.arguments import alike, is_integer
+from torch_backprop.layers.norm_gradient import NormFunction, Scheme, normalize_with
+from torch_backprop.layers.sums import all_but_channels
 
 
-@pointwise
-def squared_deviation(x: Tensor, mean: Tensor) -> Tensor:
-    return (x - mean) * (x - mean)
+class BatchNormFunction(NormFunction):
+    """For x of shape (N, C, *space), statistics for each channel, over the batch and all pixels."""
 
 
-@pointwise
-def times_deviation(dy: Tensor, x: Tensor, mean: Tensor) -> Tensor:
-    return dy * (x - mean)
+class InstanceNormFunction(NormFunction):
+    """Statistics for each channel of each sample, over its pixels."""
 
 
-@pointwise
-def normalized(x: Tensor, mean: Tensor, scale: Tensor, bias: Tensor | float) -> Tensor:
-    return (x - mean) * scale + bias
+class GroupNormFunction(NormFunction):
+    """Statistics for each group of channels of each sample, over those channels' pixels."""
 
 
-@pointwise
-def scaled(dy: Tensor, scale: Tensor) -> Tensor:
-    return dy * scale
+class LayerNormFunction(NormFunction):
+    """Statistics over the last dimensions, along which the weight varies too."""
 
 
-@pointwise
-def normalized_backward(dy: Tensor, x: Tensor, mean: Tensor, scale: Tensor, mean_dy: Tensor, slope: Tensor) -> Tensor:
-    return (dy - mean_dy - (x - mean) * slope) * scale
+class RMSNormFunction(NormFunction):
+    """LayerNorm with the mean taken as 0, so the mean(dz) term drops out."""
 
 
-def moments(x: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-    """Mean and variance. Two passes, because mean(x^2) - mean(x)^2 cancels badly."""
-    n = math.prod([x.shape[dim] for dim in dims])
-    mean = itself.sum(x, dims=dims) / n
-    return mean, squared_deviation.sum(x, mean, dims=dims) / n
+def _fit(x: Tensor, shape: Sequence[int], *parameters: Tensor | None) -> bool:
+    """Half-precision inputs may come with float32 parameters."""
+    given = [each for each in parameters if each is not None]
+    if not given:
+        return True
+    dtypes = (x.dtype, torch.promote_types(x.dtype, torch.float32))
+    first_fits = isinstance(given[0], Tensor) and given[0].dtype in dtypes and given[0].device == x.device
+    return first_fits and alike(given[0], *given) and all(each.shape == shape for each in given)
 
 
-def per_channel(values: Tensor, x: Tensor) -> Tensor:
-    return values.reshape(1, -1, *[1] * (x.dim() - 2))
-
-
-class BatchNormFunction(Function):
-    """y = weight z + bias, where z = (x - mean) rstd and rstd = 1 / sqrt(variance + eps), for each channel.
-
-    dbias = sum(dy) and dweight = sum(dy z). With running statistics, dx = weight rstd dy. With the batch's own, moving
-    one x also moves the mean and the variance, which takes out of dy its mean and its component along z:
-
-        dx = weight rstd (dy - mean(dy) - z mean(dy z))
-
-    Saves x and the statistics, from which z is rebuilt. A frozen layer on running statistics does not need x.
-    """
-
-    replayable = needs_float32 = True
-
-    @staticmethod
-    def forward(
-        ctx: Context,
-        x: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        mean: Tensor,
-        rstd: Tensor,
-        eps: float | None,
-    ) -> Tensor:
-        """`eps` is None unless the statistics are those of x."""
-        needs_dx, needs_dweight = ctx.needs_input_grad[:2]
-        ctx.save_for_backward(x if needs_dweight or (needs_dx and eps is not None) else None, weight, mean, rstd)
-        ctx.eps = eps
-        scale = rstd if weight is None else rstd * per_channel(weight, x)
-        return normalized(in_its_format(x), mean, scale, 0.0 if bias is None else per_channel(bias, x))
-
-    @staticmethod
-    def backward(ctx: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, mean, rstd = ctx.saved_tensors
-        needs_dx, needs_dweight, needs_dbias = ctx.needs_input_grad[:3]
-        dims, n = all_but_channels(dy), dy.numel() // dy.shape[1]
-        through_statistics = needs_dx and ctx.eps is not None
-        if ctx.eps is not None and x is not None and differentiating():
-            mean, variance = moments(x, dims)
-            rstd = (variance + ctx.eps).rsqrt()
-
-        sum_dy = itself.sum(dy, dims=dims) if needs_dbias or through_statistics else None
-        sum_dy_z = times_deviation.sum(dy, x, mean, dims=dims) * rstd if x is not None else None
-        scale = rstd if weight is None else rstd * per_channel(weight, dy)
-        if through_statistics:
-            dx = normalized_backward(dy, x, mean, scale, sum_dy / n, sum_dy_z * rstd / n)
-        else:
-            dx = scaled(dy, scale) if needs_dx else None
-        dweight = sum_dy_z.reshape(-1) if needs_dweight else None
-        return dx, dweight, sum_dy.reshape(-1) if needs_dbias else None, None, None, None
+def _with_running_averages(
+    op: type[NormFunction],
+    x: Tensor,
+    averages: tuple[Any, Any],
+    weight: Any,
+    bias: Any,
+    momentum: float,
+    scheme: Scheme,
+) -> Tensor:
+    running = [each for each in averages if each is not None]
+    if not (_fit(x, x.shape[1:2], *running, weight, bias) and scheme.eps > 0):
+        return NotImplemented
+    n = math.prod([x.shape[dim] for dim in scheme.dims])
+    if (
+        len(running) == 1
+        or any(each.requires_grad for each in running)
+        or (n == 1 if scheme.own_statistics else not running)
+    ):
+        return NotImplemented
+    if not scheme.own_statistics:
+        # Copied, because a later training step moves the buffers while this graph may still be waiting.
+        mean, variance = [scheme.aligned(each, x, 0.0) for each in running]
+        return apply(op, x, weight, bias, mean.clone(), (variance + scheme.eps).rsqrt(), scheme)
+    y, mean, variance = normalize_with(op, x, weight, bias, scheme)
+    for average, latest in zip(running, (mean, variance * (n / (n - 1))), strict=False):
+        latest = latest.detach().mean(0) if len(latest) > 1 else latest.detach()
+        average.copy_(torch.lerp(average.to(latest.dtype), latest.reshape(-1), momentum))
+    return y
 
 
 @twin(F.batch_norm)
@@ -121,31 +85,15 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    x, given = input, [each for each in (running_mean, running_var, weight, bias) if each is not None]
-    if x.dim() < 2 or any(each.shape != x.shape[1:2] for each in given) or not eps > 0:
+    if input.dim() < 2:
         return NotImplemented
-    if given and not (
-        alike(given[0], *given)
-        and given[0].dtype in (x.dtype, torch.promote_types(x.dtype, torch.float32))
-        and given[0].device == x.device
-    ):
-        return NotImplemented
-    running = [each for each in (running_mean, running_var) if each is not None]
-    n = x.numel() // x.shape[1]
-    if len(running) == 1 or any(each.requires_grad for each in running) or (n == 1 if training else not running):
-        return NotImplemented
-
-    if training:
-        mean, variance = moments(widen(without_history(x)), all_but_channels(x))
-        for average, latest in zip(running, (mean, variance * (n / (n - 1))), strict=False):
-            average.copy_((1 - momentum) * average + momentum * latest.detach().reshape(-1))
-    else:
-        # Copied, because a later training step moves the buffers while this graph may still be waiting.
-        mean, variance = (per_channel(widen(each).clone(), x) for each in running)
-    return apply(BatchNormFunction, x, weight, bias, mean, (variance + eps).rsqrt(), eps if training else None)
+    scheme = Scheme(all_but_channels(input), all_but_channels(input), eps, own_statistics=training)
+    return _with_running_averages(
+        BatchNormFunction, in_its_format(input), (running_mean, running_var), weight, bias, momentum, scheme
+    )
 
 
-def _forward(norm: Any, x: Tensor) -> Tensor:
+def _batch_norm_layer(norm: Any, x: Tensor) -> Tensor:
     private.check_input_dim(norm, x)
     momentum = norm.momentum
     if norm.training and norm.track_running_stats and norm.num_batches_tracked is not None:
@@ -160,14 +108,124 @@ def _forward(norm: Any, x: Tensor) -> Tensor:
 
 class BatchNorm1d(nn.BatchNorm1d):
     def forward(self, input: Tensor) -> Tensor:
-        return _forward(self, input)
+        return _batch_norm_layer(self, input)
 
 
 class BatchNorm2d(nn.BatchNorm2d):
     def forward(self, input: Tensor) -> Tensor:
-        return _forward(self, input)
+        return _batch_norm_layer(self, input)
 
 
 class BatchNorm3d(nn.BatchNorm3d):
     def forward(self, input: Tensor) -> Tensor:
-        return _forward(self, input)
+        return _batch_norm_layer(self, input)
+
+
+@twin(F.instance_norm)
+def instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    if input.dim() < 3:
+        return NotImplemented
+    scheme = Scheme(tuple(range(2, input.dim())), all_but_channels(input), eps, own_statistics=use_input_stats)
+    return _with_running_averages(
+        InstanceNormFunction, input.contiguous(), (running_mean, running_var), weight, bias, momentum, scheme
+    )
+
+
+def _instance_norm_layer(norm: Any, dims: int, x: Tensor) -> Tensor:
+    private.check_input_dim(norm, x)
+    if x.dim() == dims + 1:
+        return _instance_norm_layer(norm, dims, x.unsqueeze(0)).squeeze(0)
+    if x.shape[1] != norm.num_features:  # an error or a warning
+        return nn.InstanceNorm1d.forward(norm, x)
+    own_statistics = norm.training or not norm.track_running_stats
+    return instance_norm(
+        x, norm.running_mean, norm.running_var, norm.weight, norm.bias, own_statistics, norm.momentum or 0.0, norm.eps
+    )
+
+
+class InstanceNorm1d(nn.InstanceNorm1d):
+    def forward(self, input: Tensor) -> Tensor:
+        return _instance_norm_layer(self, 1, input)
+
+
+class InstanceNorm2d(nn.InstanceNorm2d):
+    def forward(self, input: Tensor) -> Tensor:
+        return _instance_norm_layer(self, 2, input)
+
+
+class InstanceNorm3d(nn.InstanceNorm3d):
+    def forward(self, input: Tensor) -> Tensor:
+        return _instance_norm_layer(self, 3, input)
+
+
+@twin(F.group_norm, Autocast.FLOAT32_OFF_CPU)
+def group_norm(
+    input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> Tensor:
+    if input.dim() < 2 or not (is_integer(num_groups) and num_groups > 0 and input.shape[1] % num_groups == 0):
+        return NotImplemented
+    if input.numel() == num_groups or not _fit(input, input.shape[1:2], weight, bias):
+        return NotImplemented
+    scheme = Scheme(tuple(range(2, input.dim())), all_but_channels(input), eps, channels=input.shape[1] // num_groups)
+    return normalize_with(
+        GroupNormFunction, in_its_format(input) if input.is_cpu else input.contiguous(), weight, bias, scheme
+    )[0]
+
+
+class GroupNorm(nn.GroupNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        return group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
+
+
+def _over_last_dims(
+    op: type[NormFunction], x: Tensor, shape: Any, weight: Any, bias: Any, eps: float, centred: bool
+) -> Tensor:
+    if not (
+        isinstance(shape, (tuple, list))
+        and shape
+        and x.shape[-len(shape) :] == tuple(shape)
+        and _fit(x, tuple(shape), weight, bias)
+    ):
+        return NotImplemented
+    first = x.dim() - len(shape)
+    return normalize_with(
+        op, x, weight, bias, Scheme(tuple(range(first, x.dim())), tuple(range(first)), eps, centred=centred)
+    )[0]
+
+
+@twin(F.layer_norm, Autocast.FLOAT32_OFF_CPU)
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    return _over_last_dims(LayerNormFunction, input.contiguous(), normalized_shape, weight, bias, eps, centred=True)
+
+
+class LayerNorm(nn.LayerNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+@twin(F.rms_norm)
+def rms_norm(
+    input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
+) -> Tensor:
+    eps = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps if eps is None else eps
+    return _over_last_dims(RMSNormFunction, in_its_format(input), normalized_shape, weight, None, eps, centred=False)
+
+
+class RMSNorm(nn.RMSNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        return rms_norm(input, self.normalized_shape, self.weight, self.eps)

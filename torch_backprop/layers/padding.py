@@ -1,25 +1,15 @@
 """Padding. `amounts` runs from the last dimension backwards, as (before, after) pairs, and a negative amount crops."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from torch_backprop.core import Context, Function, apply, memory_format, twin
+from torch_backprop.core import Autocast, Context, Function, apply, memory_format, private, twin, with_autocast
 from torch_backprop.layers.arguments import is_integer
-
-
-def padded_dims(amounts: Sequence[int]) -> Iterator[tuple[int, int, int]]:
-    return ((-1 - pair, amounts[2 * pair], amounts[2 * pair + 1]) for pair in range(len(amounts) // 2))
-
-
-def sources(size: int, before: int, after: int, mode: str, device: torch.device) -> Tensor:
-    """Which cell of the input each cell of the output copies."""
-    cells, last = torch.arange(-before, size + after, device=device), size - 1
-    if mode == "reflect":
-        return last - (last - cells.abs()).abs()
-    return cells.clamp(0, last) if mode == "replicate" else cells % size
+from torch_backprop.layers.resampling import ResampleFunction
 
 
 class ConstantPadFunction(Function):
@@ -37,45 +27,152 @@ class ConstantPadFunction(Function):
         return torch.constant_pad_nd(dy, [-amount for amount in ctx.amounts]), None, None
 
 
-class CopyPadFunction(Function):
+class Border(NamedTuple):
+    """Which cell of the input each cell of the output copies, along one dimension."""
+
+    size: int
+    before: int
+    after: int
+    mode: str
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return self.before + self.size + self.after
+
+    @property
+    def kept(self) -> int:
+        return min(self.before, 0) + self.size + min(self.after, 0)
+
+    def fits(self) -> bool:
+        widest = max(self.before, self.after)
+        return (
+            self.kept > 0
+            and {"reflect": widest < self.size, "replicate": True, "circular": widest <= self.kept}[self.mode]
+        )
+
+    def table(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        cells, last = torch.arange(-self.before, self.size + self.after, device=device)[:, None], self.size - 1
+        if self.mode == "reflect":
+            cells = last - (last - cells.abs()).abs()
+        elif self.mode == "replicate":
+            cells = cells.clamp(0, last)
+        else:  # what is left after cropping wraps round
+            first = max(-self.before, 0)
+            cells = first + (cells - first) % self.kept
+        return cells, torch.ones_like(cells, dtype=dtype)
+
+
+class CopyPadFunction(ResampleFunction):
     """y is x with a border copied from x, by reflection, replication or wrapping round.
 
-    The adjoint of a copy is a sum: each cell of dx adds up dy over all the copies of that cell. Saves only the shape.
+    The adjoint of a copy is a sum: each cell of dx adds up dy over all the copies of that cell. Saves only shapes.
     """
 
     replayable = True
 
-    @staticmethod
-    def forward(ctx: Context, x: Tensor, amounts: tuple[int, ...], mode: str) -> Tensor:
-        ctx.shape, ctx.amounts, ctx.mode = x.shape, amounts, mode
-        form = memory_format(x) if x.is_cpu and mode != "circular" and len(amounts) == 2 * x.dim() - 4 else None
-        for dim, before, after in padded_dims(amounts):
-            x = x.index_select(dim, sources(x.shape[dim], before, after, mode, x.device))
-        return x if form in (None, torch.contiguous_format) else x.clone(memory_format=form)
 
-    @staticmethod
-    def backward(ctx: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
-        for dim, before, after in padded_dims(ctx.amounts):
-            shape = list(dy.shape)
-            shape[dim] = ctx.shape[dim]
-            dy = dy.new_zeros(shape).index_add(dim, sources(shape[dim], before, after, ctx.mode, dy.device), dy)
-        return dy, None, None
+def _copy_pad(x: Tensor, borders: tuple[Border, ...]) -> Tensor:
+    if x.dim() == len(borders) + 1:
+        return _copy_pad(x.contiguous().unsqueeze(0), borders).squeeze(0)
+    form = memory_format(x) if x.is_cpu and borders[0].mode != "circular" else torch.contiguous_format
+    return apply(CopyPadFunction, x, borders, form)
 
 
-@twin(F.pad)
+@twin(F.pad, autocast=None)
 def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
     if not (isinstance(pad, (tuple, list)) and all(is_integer(amount) for amount in pad)):
         return NotImplemented
-    if len(pad) % 2 or not 0 < len(pad) <= 2 * input.dim():
+    dims = len(pad) // 2
+    if len(pad) % 2 or not 0 < dims <= input.dim():
         return NotImplemented
     if mode == "constant":
         fill = 0 if value is None else value
         return apply(ConstantPadFunction, input, tuple(pad), fill) if isinstance(fill, (int, float)) else NotImplemented
-    if mode not in ("reflect", "replicate", "circular") or value or len(pad) > 6 or min(pad) < 0:
+    if mode not in ("reflect", "replicate", "circular") or value or dims > 3 or input.dim() - dims not in (1, 2):
         return NotImplemented
-    if input.dim() - len(pad) // 2 not in (1, 2):
+    borders = tuple(
+        [Border(input.shape[-1 - dim], pad[2 * dim], pad[2 * dim + 1], mode) for dim in reversed(range(dims))]
+    )
+    if not all(border.fits() for border in borders):
         return NotImplemented
-    room = {"reflect": -1, "circular": 0}.get(mode)
-    if room is not None and any(max(sides) > input.shape[dim] + room for dim, *sides in padded_dims(pad)):
-        return NotImplemented
-    return apply(CopyPadFunction, input, tuple(pad), mode)
+    return with_autocast(
+        Autocast.KEEP if mode == "circular" else Autocast.FLOAT32_ON_CPU, _copy_pad, input, input, borders
+    )
+
+
+class ConstantPad1d(nn.ConstantPad1d):
+    def forward(self, input: Tensor) -> Tensor:
+        return pad(input, self.padding, "constant", self.value)
+
+
+class ConstantPad2d(nn.ConstantPad2d):
+    def forward(self, input: Tensor) -> Tensor:
+        return pad(input, self.padding, "constant", self.value)
+
+
+class ConstantPad3d(nn.ConstantPad3d):
+    def forward(self, input: Tensor) -> Tensor:
+        return pad(input, self.padding, "constant", self.value)
+
+
+class ZeroPad1d(nn.ZeroPad1d):
+    def forward(self, input: Tensor) -> Tensor:
+        return pad(input, self.padding, "constant", self.value)
+
+
+class ZeroPad2d(nn.ZeroPad2d):
+    def forward(self, input: Tensor) -> Tensor:
+        return pad(input, self.padding, "constant", self.value)
+
+
+class ZeroPad3d(nn.ZeroPad3d):
+    def forward(self, input: Tensor) -> Tensor:
+        return pad(input, self.padding, "constant", self.value)
+
+
+class ReflectionPad1d(nn.ReflectionPad1d):
+    def forward(self, input: Tensor) -> Tensor:
+        return pad(input, self.padding, "reflect")
+
+
+class ReflectionPad2d(nn.ReflectionPad2d):
+    def forward(self, input: Tensor) -> Tensor:
+        return pad(input, self.padding, "reflect")
+
+
+class ReflectionPad3d(nn.ReflectionPad3d):
+    def forward(self, input: Tensor) -> Tensor:
+        return pad(input, self.padding, "reflect")
+
+
+class ReplicationPad1d(nn.ReplicationPad1d):
+    def forward(self, input: Tensor) -> Tensor:
+        return pad(input, self.padding, "replicate")
+
+
+class ReplicationPad2d(nn.ReplicationPad2d):
+    def forward(self, input: Tensor) -> Tensor:
+        return pad(input, self.padding, "replicate")
+
+
+class ReplicationPad3d(nn.ReplicationPad3d):
+    def forward(self, input: Tensor) -> Tensor:
+        return pad(input, self.padding, "replicate")
+
+
+class CircularPad1d(nn.CircularPad1d):
+    def forward(self, input: Tensor) -> Tensor:
+        private.check_input_dim(self, input)
+        return pad(input, self.padding, "circular")
+
+
+class CircularPad2d(nn.CircularPad2d):
+    def forward(self, input: Tensor) -> Tensor:
+        private.check_input_dim(self, input)
+        return pad(input, self.padding, "circular")
+
+
+class CircularPad3d(nn.CircularPad3d):
+    def forward(self, input: Tensor) -> Tensor:
+        private.check_input_dim(self, input)
+        return pad(input, self.padding, "circular")

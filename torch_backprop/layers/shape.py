@@ -4,10 +4,11 @@ import itertools
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_backprop.core import Context, Function, apply, reshaped, twin
-from torch_backprop.layers.arguments import is_dim
+from torch_backprop.core import Context, Function, apply, arranged, memory_format, reshaped, twin
+from torch_backprop.layers.arguments import is_dim, is_integer
 
 
 class FlattenFunction(Function):
@@ -66,3 +67,58 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     if not all(isinstance(piece, Tensor) and piece.dim() == tensors[0].dim() for piece in tensors):
         return NotImplemented
     return apply(ConcatenateFunction, dim, *tensors)
+
+
+def channels_to_pixels(x: Tensor, factor: int) -> Tensor:
+    *batch, channels, height, width = x.shape
+    blocks = x.reshape(-1, channels // factor**2, factor, factor, height, width).permute(0, 1, 4, 2, 5, 3)
+    return blocks.reshape(*batch, -1, height * factor, width * factor)
+
+
+def pixels_to_channels(x: Tensor, factor: int) -> Tensor:
+    *batch, channels, height, width = x.shape
+    blocks = x.reshape(-1, channels, height // factor, factor, width // factor, factor).permute(0, 1, 3, 5, 2, 4)
+    return blocks.reshape(*batch, -1, height // factor, width // factor)
+
+
+class PixelShuffleFunction(Function):
+    """Spreads each factor^2 channels over a square of pixels, or gathers them back. Each undoes the other, and so is
+    the other's backward. Saves nothing.
+    """
+
+    replayable = True
+
+    @staticmethod
+    def forward(ctx: Context, x: Tensor, factor: int, spread: bool) -> Tensor:
+        ctx.factor, ctx.spread = factor, spread
+        y = channels_to_pixels(x, factor) if spread else pixels_to_channels(x, factor)
+        return arranged(y, memory_format(x) if x.dim() == 4 else torch.contiguous_format)
+
+    @staticmethod
+    def backward(ctx: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
+        return pixels_to_channels(dy, ctx.factor) if ctx.spread else channels_to_pixels(dy, ctx.factor), None, None
+
+
+@twin(F.pixel_shuffle)
+def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
+    if input.dim() < 3 or not is_integer(upscale_factor) or upscale_factor < 1 or input.shape[-3] % upscale_factor**2:
+        return NotImplemented
+    return apply(PixelShuffleFunction, input, upscale_factor, True)
+
+
+class PixelShuffle(nn.PixelShuffle):
+    def forward(self, input: Tensor) -> Tensor:
+        return pixel_shuffle(input, self.upscale_factor)
+
+
+@twin(F.pixel_unshuffle)
+def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
+    factor = downscale_factor
+    if input.dim() < 3 or not is_integer(factor) or factor < 1 or input.shape[-2] % factor or input.shape[-1] % factor:
+        return NotImplemented
+    return apply(PixelShuffleFunction, input, factor, False)
+
+
+class PixelUnshuffle(nn.PixelUnshuffle):
+    def forward(self, input: Tensor) -> Tensor:
+        return pixel_unshuffle(input, self.downscale_factor)

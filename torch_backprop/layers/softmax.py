@@ -56,7 +56,7 @@ class SoftmaxFunction(Function):
     Saves y.
     """
 
-    replayable = needs_float32 = True
+    replayable = True
 
     @staticmethod
     def forward(ctx: Context, x: Tensor, dim: int) -> Tensor:
@@ -79,7 +79,7 @@ def log_softmax_backward(dy: Tensor, y: Tensor, sum_dy: Tensor) -> Tensor:
 class LogSoftmaxFunction(Function):
     """y = x - log(sum(exp(x))) along `dim`. dy_i/dx_j = delta_ij - exp(y_j), so dx = dy - exp(y) sum(dy). Saves y."""
 
-    replayable = needs_float32 = True
+    replayable = True
 
     @staticmethod
     def forward(ctx: Context, x: Tensor, dim: int) -> Tensor:
@@ -94,7 +94,7 @@ class LogSoftmaxFunction(Function):
         return log_softmax_backward(dy, y, itself.sum(dy, dims=(ctx.dim,))), None
 
 
-def _along_dim(op: type[Function], stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _along_dim(op: type[Function], stock: Callable[..., Tensor], negated: bool = False) -> Callable[..., Tensor]:
     def functional(
         input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
     ) -> Tensor:
@@ -104,12 +104,14 @@ def _along_dim(op: type[Function], stock: Callable[..., Tensor]) -> Callable[...
             dim = 0 if input.dim() in (0, 1, 3) else 1
         if not is_dim(dim, input) or not (dtype is None or dtype.is_floating_point):
             return NotImplemented
-        return apply(op, input if dtype is None else input.to(dtype), dim % max(input.dim(), 1))
+        x = -input if negated else input
+        return apply(op, x if dtype is None else x.to(dtype), dim % max(input.dim(), 1))
 
     return twin(stock, Autocast.FLOAT32_OFF_CPU)(functional)
 
 
 softmax, log_softmax = _along_dim(SoftmaxFunction, F.softmax), _along_dim(LogSoftmaxFunction, F.log_softmax)
+softmin = _along_dim(SoftmaxFunction, F.softmin, negated=True)
 
 
 class Softmax(nn.Softmax):
@@ -120,3 +122,8 @@ class Softmax(nn.Softmax):
 class LogSoftmax(nn.LogSoftmax):
     def forward(self, input: Tensor) -> Tensor:
         return log_softmax(input, self.dim, _stacklevel=6)
+
+
+class Softmin(nn.Softmin):
+    def forward(self, input: Tensor) -> Tensor:
+        return softmin(input, self.dim, _stacklevel=6)

@@ -1,10 +1,15 @@
 """Which cells each pooling window covers. Pools in any number of dimensions read it from one table."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from torch_backprop.layers.arguments import per_dimension
+
+Size = int | Sequence[int]
 
 
 class Axis(NamedTuple):
@@ -60,16 +65,11 @@ class Windows(NamedTuple):
         """The narrowest integer that can name a tap."""
         return torch.uint8 if self.taps <= 1 << 8 else torch.int16 if self.taps <= 1 << 15 else torch.int32
 
-    def cells(self, device: torch.device) -> Tensor:
-        """(windows, taps) indices into the flattened input. Padding is the one cell past its end."""
-        pixels, per_axis = math.prod(self.sizes), []
-        for axis in self.axes:
-            positions, inside = axis.positions(device)
-            per_axis.append(torch.where(inside, positions, pixels))
-        return self._flatten(per_axis).clamp(max=pixels)
-
     def nearest_cells(self, device: torch.device) -> Tensor:
-        """Like `cells`, but padding repeats the window's nearest real cell, which changes no maximum or its place."""
+        """(windows, taps) indices into the flattened input.
+
+        Padding repeats the window's nearest real cell, which changes no maximum or its place.
+        """
         per_axis = []
         for axis in self.axes:
             positions, inside = axis.positions(device)
@@ -77,17 +77,42 @@ class Windows(NamedTuple):
             per_axis.append(positions.clamp(first, torch.where(inside, positions, 0).amax(1, keepdim=True)))
         return self._flatten(per_axis)
 
-    def areas(self, count_padding: bool, device: torch.device) -> Tensor:
-        """How many cells each window has."""
-        areas = torch.ones(1, dtype=torch.int64, device=device)
-        for axis in self.axes:
-            positions, inside = axis.positions(device)
-            counted = positions < axis.size + axis.padding if count_padding else inside
-            areas = torch.outer(areas, counted.sum(1)).flatten()
-        return areas
-
     def _flatten(self, per_axis: list[Tensor]) -> Tensor:
         table = per_axis[0]
         for axis, positions in zip(self.axes[1:], per_axis[1:], strict=True):
             table = (table[:, None, :, None] * axis.size + positions[:, None]).flatten(2).flatten(0, 1)
         return table
+
+
+def sliding_windows(x: Tensor, dims: int, taps: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Any:
+    taps = per_dimension(taps, dims, 1)
+    stride = taps if stride is None or stride == () or stride == [] else per_dimension(stride, dims, 1)
+    padding, dilation = per_dimension(padding, dims, 0), per_dimension(dilation, dims, 1)
+    if not (taps and stride and padding and dilation and x.dim() - dims in (1, 2)):
+        return None
+    axes = [
+        sliding(*options, ceil_mode) for options in zip(x.shape[-dims:], taps, stride, padding, dilation, strict=True)
+    ]
+    # A window whose taps are further apart than the input is long may step right over it.
+    valid = all(axis.count > 0 and 2 * axis.padding <= axis.taps and axis.dilation <= axis.size for axis in axes)
+    return Windows(tuple(axes)) if valid else None
+
+
+def on_batch(pool: Callable[[Tensor, Windows], Tensor], x: Tensor, windows: Windows) -> Tensor:
+    """Add a batch dimension if there is none. PyTorch pools a line as a row of an image, which decides the strides."""
+    dims = len(windows.axes)
+    if x.dim() == dims + 1:
+        return on_batch(pool, x.contiguous().unsqueeze(0), windows).squeeze(0)
+    if dims == 1:
+        return pool(x.unsqueeze(2), Windows((sliding(1, 1, 1, 0, 1, False), *windows.axes))).squeeze(2)
+    return pool(x, windows)
+
+
+def adaptive_windows(x: Tensor, dims: int, counts: Any) -> Windows | None:
+    if x.dim() - dims not in (1, 2) or (isinstance(counts, (tuple, list)) and len(counts) != dims):
+        return None
+    sizes = x.shape[-dims:]
+    if isinstance(counts, (tuple, list)) and dims > 1:
+        counts = [size if count is None else count for size, count in zip(sizes, counts, strict=True)]
+    counts = per_dimension(counts, dims, 1)
+    return Windows(tuple([adaptive(*axis) for axis in zip(sizes, counts, strict=True)])) if counts else None

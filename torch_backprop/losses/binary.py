@@ -4,10 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_backprop.core import Autocast, Context, Function, apply, readable, twin
+from torch_backprop.core import Autocast, Context, Function, apply, twin
 from torch_backprop.kernels import pointwise
-from torch_backprop.layers.arguments import alike, expands_to
-from torch_backprop.losses.reduction import REDUCTIONS, chosen, reduced, unreduced
+from torch_backprop.layers.arguments import alike, expands_to, within
+from torch_backprop.layers.arithmetic import multiply
+from torch_backprop.layers.sigmoids import log_logistic
+from torch_backprop.losses.reduction import REDUCTIONS, chosen, in_common, reduced, unreduced
 
 
 def at_least(x: Tensor, floor: float) -> Tensor:
@@ -56,13 +58,6 @@ def _valid(x: Tensor, target: Tensor, reduction: str, *weights: Tensor | None) -
     return reduction in REDUCTIONS and alike(x, target) and x.shape == target.shape and fixed
 
 
-def _outside_unit_interval(values: Tensor) -> bool:
-    if not readable(values):
-        return False
-    low, high = values.detach().aminmax()
-    return not (low.item() >= 0 and high.item() <= 1)
-
-
 @twin(F.binary_cross_entropy, Autocast.REFUSED_OFF_CPU)
 def binary_cross_entropy(
     input: Tensor,
@@ -73,7 +68,7 @@ def binary_cross_entropy(
     reduction: str = "mean",
 ) -> Tensor:
     reduction = chosen(size_average, reduce, reduction)
-    if not _valid(input, target, reduction, weight) or _outside_unit_interval(input) or _outside_unit_interval(target):
+    if not _valid(input, target, reduction, weight) or not (within(input, 0, 1) and within(target, 0, 1)):
         return NotImplemented
     return apply(BCEFunction, input, target, None if weight is None else weight.to(input.dtype), reduction)
 
@@ -81,11 +76,6 @@ def binary_cross_entropy(
 class BCELoss(nn.BCELoss):
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return binary_cross_entropy(input, target, self.weight, reduction=self.reduction)
-
-
-def log_logistic(x: Tensor) -> Tensor:
-    """log(sigmoid(x)), with exp kept below 1."""
-    return torch.where(x < 0, x, 0.0) - torch.log1p(torch.exp(torch.where(x < 0, x, -x)))
 
 
 @pointwise
@@ -150,3 +140,25 @@ class BCEWithLogitsLoss(nn.BCEWithLogitsLoss):
         return binary_cross_entropy_with_logits(
             input, target, self.weight, reduction=self.reduction, pos_weight=self.pos_weight
         )
+
+
+@twin(F.multilabel_soft_margin_loss)
+def multilabel_soft_margin_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    """Binary cross-entropy with logits, averaged over each sample's labels."""
+    reduction = chosen(size_average, reduce, reduction)
+    if reduction not in REDUCTIONS or not input.dim() or target.shape != input.shape:
+        return NotImplemented
+    losses = apply(BCEWithLogitsFunction, *in_common(input, target), None, None, "none")
+    return reduced((losses if weight is None else multiply(losses, weight)).mean(-1), reduction)
+
+
+class MultiLabelSoftMarginLoss(nn.MultiLabelSoftMarginLoss):
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return multilabel_soft_margin_loss(input, target, self.weight, reduction=self.reduction)

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_backprop.core import Autocast, Context, Function, apply, readable, twin
-from torch_backprop.layers.arguments import alike, is_integer
+from torch_backprop.core import Autocast, Context, Function, apply, twin, zeros_for
+from torch_backprop.layers.arguments import alike, is_integer, within
 from torch_backprop.layers.softmax import log_probabilities, peak_and_total, shifted, shifted_exp
 from torch_backprop.losses.reduction import REDUCTIONS, chosen, reduced, unreduced
 
@@ -46,7 +46,7 @@ class NLLFunction(Function):
         labels, weight = ctx.saved_tensors
         counted, classes, weights = picks(labels, weight, ctx.ignore_index, dloss.dtype)
         pull = torch.where(counted, weights * unreduced(dloss, ctx.reduction, weights.sum()), 0.0)
-        dx = pull.new_zeros(ctx.shape).scatter_add_(1, classes.unsqueeze(1), -pull.unsqueeze(1))
+        dx = zeros_for(ctx.shape, pull, classes).scatter_add_(1, classes.unsqueeze(1), -pull.unsqueeze(1))
         return dx, None, None, None, None
 
 
@@ -123,21 +123,16 @@ class SoftCrossEntropyFunction(Function):
         return dx, -(1 - ctx.smoothing) * weights * log_p if needs_dtarget else None, None, None, None
 
 
-def _valid_options(x: Tensor, weight: Tensor | None, reduction: str) -> bool:
+def valid_options(x: Tensor, weight: Tensor | None, reduction: str) -> bool:
     if x.dim() == 0 or reduction not in REDUCTIONS or not alike(x, weight):
         return False
     return weight is None or (weight.shape == (x.shape[min(1, x.dim() - 1)],) and not weight.requires_grad)
 
 
-def _valid_labels(x: Tensor, labels: Tensor, ignore_index: int) -> bool:
+def valid_labels(x: Tensor, labels: Tensor, ignore_index: int) -> bool:
     if labels.dtype is not torch.int64 or labels.device != x.device or labels.shape != (x.shape[0], *x.shape[2:]):
         return False
-    if not is_integer(ignore_index):
-        return False
-    if not readable(labels):  # `gather` checks the range on the device
-        return True
-    low, high = (labels * (labels != ignore_index)).aminmax()
-    return bool(low.item() >= 0 and high.item() < x.shape[1])
+    return is_integer(ignore_index) and within(labels * (labels != ignore_index), 0, x.shape[1] - 1)
 
 
 def _batched(op: type[Function], x: Tensor, target: Tensor, *options: object) -> Tensor:
@@ -152,9 +147,7 @@ def _with_labels(
 ) -> Tensor:
     pair = (x, labels) if x.dim() > 1 else (x.unsqueeze(0), labels.unsqueeze(0))
     return (
-        _batched(op, x, labels, weight, ignore_index, *options)
-        if _valid_labels(*pair, ignore_index)
-        else NotImplemented
+        _batched(op, x, labels, weight, ignore_index, *options) if valid_labels(*pair, ignore_index) else NotImplemented
     )
 
 
@@ -169,7 +162,7 @@ def nll_loss(
     reduction: str = "mean",
 ) -> Tensor:
     reduction = chosen(size_average, reduce, reduction)
-    if not _valid_options(input, weight, reduction):
+    if not valid_options(input, weight, reduction):
         return NotImplemented
     return _with_labels(NLLFunction, input, target, weight, ignore_index, reduction)
 
@@ -191,7 +184,7 @@ def cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Tensor:
     reduction = chosen(size_average, reduce, reduction)
-    if not (_valid_options(input, weight, reduction) and 0 <= label_smoothing <= 1):
+    if not (valid_options(input, weight, reduction) and 0 <= label_smoothing <= 1):
         return NotImplemented
     if target.shape != input.shape:
         return _with_labels(CrossEntropyFunction, input, target, weight, ignore_index, label_smoothing, reduction)

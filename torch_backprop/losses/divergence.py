@@ -2,12 +2,11 @@
 
 import warnings
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torch_backprop.core import Autocast, Context, Function, apply, twin
-from torch_backprop.losses.reduction import REDUCTIONS, chosen, reduced, unreduced
+from torch_backprop.losses.reduction import REDUCTIONS, chosen, in_common, reduced, unreduced
 
 
 class KLDivFunction(Function):
@@ -49,9 +48,7 @@ def kl_div(
         return NotImplemented
     if reduction == "mean" and size_average is None and reduce is None:
         warnings.warn("reduction 'mean' divides by every element; 'batchmean' gives the KL divergence.", stacklevel=3)
-    dtype = torch.promote_types(input.dtype, target.dtype)
-    x, target = torch.broadcast_tensors(input.to(dtype), target.to(dtype))
-    loss = apply(KLDivFunction, x, target, log_target, "sum" if reduction == "batchmean" else reduction)
+    loss = apply(KLDivFunction, *in_common(input, target), log_target, "sum" if reduction == "batchmean" else reduction)
     return loss / input.shape[0] if reduction == "batchmean" and input.dim() else loss
 
 

@@ -1,8 +1,13 @@
 """Turning one loss per element into the mean, the sum, or leaving them be."""
 
 import warnings
+from typing import Any
 
+import torch
 from torch import Tensor
+
+from torch_backprop.core import widen
+from torch_backprop.kernels import pointwise
 
 REDUCTIONS = ("mean", "sum", "none")
 
@@ -13,9 +18,17 @@ def reduced(losses: Tensor, reduction: str, count: Tensor | int | None = None) -
     return losses.sum() if reduction == "sum" else losses.sum() / (losses.numel() if count is None else count)
 
 
+def reduced_formula(formula: pointwise, reduction: str, *args: Any) -> Tensor:
+    """`reduced(formula(*args), reduction)`, without storing each element's loss."""
+    x = args[0]
+    if reduction == "none" or x.dim() == 0:
+        return formula(*args)
+    return (formula.sum(*args, dims=range(x.dim())).sum() / (x.numel() if reduction == "mean" else 1)).to(x.dtype)
+
+
 def unreduced(dloss: Tensor, reduction: str, count: Tensor | int) -> Tensor:
     """The gradient that reaches each element's loss. It broadcasts to their shape."""
-    return dloss / count if reduction == "mean" else dloss
+    return widen(dloss) / count if reduction == "mean" else dloss
 
 
 def chosen(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
@@ -29,3 +42,11 @@ def chosen(size_average: bool | None, reduce: bool | None, reduction: str) -> st
         f"size_average and reduce args will be deprecated, please use reduction='{reduction}' instead.", stacklevel=4
     )
     return reduction
+
+
+def in_common(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """The tensors in one shape and one dtype."""
+    dtype = tensors[0].dtype
+    for tensor in tensors[1:]:
+        dtype = torch.promote_types(dtype, tensor.dtype) if tensor.dim() or not tensors[0].dim() else dtype
+    return tuple(torch.broadcast_tensors(*[tensor.to(dtype) for tensor in tensors]))

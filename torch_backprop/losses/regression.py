@@ -1,6 +1,7 @@
-"""Losses on the difference between a prediction and its target."""
+"""Losses on the difference d = x - target. The target's gradient is always minus that of x."""
 
 import warnings
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +10,8 @@ from torch import Tensor, nn
 from torch_backprop.core import Autocast, Context, Function, apply, twin, with_autocast
 from torch_backprop.kernels import pointwise
 from torch_backprop.layers.arithmetic import multiply
-from torch_backprop.losses.reduction import REDUCTIONS, chosen, reduced, unreduced
+from torch_backprop.layers.clipping import clamp
+from torch_backprop.losses.reduction import REDUCTIONS, chosen, in_common, reduced, reduced_formula, unreduced
 
 
 @pointwise
@@ -23,15 +25,13 @@ def squared_error_backward(x: Tensor, target: Tensor, dlosses: Tensor) -> Tensor
 
 
 class MSEFunction(Function):
-    """loss = (x - target)^2, with no factor of 1/2. dx = 2 (x - target), and dtarget = -dx. Saves both."""
-
-    needs_float32 = True
+    """loss = d^2, with no factor of 1/2, so dx = 2 d. Saves x and target."""
 
     @staticmethod
     def forward(ctx: Context, x: Tensor, target: Tensor, reduction: str) -> Tensor:
         ctx.save_for_backward(x, target)
         ctx.reduction = reduction
-        return reduced(squared_error(x, target), reduction)
+        return reduced_formula(squared_error, reduction, x, target)
 
     @staticmethod
     def backward(ctx: Context, dloss: Tensor) -> tuple[Tensor | None, ...]:
@@ -40,17 +40,75 @@ class MSEFunction(Function):
         return dx, -dx if ctx.needs_input_grad[1] else None, None
 
 
-def broadcast_pair(x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    """Both in one shape and dtype. Broadcasting here is nearly always a mistake, so it warns, as PyTorch does."""
-    if x.shape != target.shape:
+@pointwise
+def absolute_error(x: Tensor, target: Tensor) -> Tensor:
+    return torch.abs(x - target)
+
+
+@pointwise
+def absolute_error_backward(x: Tensor, target: Tensor, dlosses: Tensor) -> Tensor:
+    return torch.where(x > target, dlosses, torch.where(x < target, -dlosses, 0.0))
+
+
+class L1Function(Function):
+    """loss = |d|, so dx = sign(d), which is 0 at the kink. Saves x and target."""
+
+    @staticmethod
+    def forward(ctx: Context, x: Tensor, target: Tensor, reduction: str) -> Tensor:
+        ctx.save_for_backward(x, target)
+        ctx.reduction = reduction
+        return reduced_formula(absolute_error, reduction, x, target)
+
+    @staticmethod
+    def backward(ctx: Context, dloss: Tensor) -> tuple[Tensor | None, ...]:
+        x, target = ctx.saved_tensors
+        dx = absolute_error_backward(x, target, unreduced(dloss, ctx.reduction, x.numel()))
+        return dx, -dx if ctx.needs_input_grad[1] else None, None
+
+
+@pointwise
+def robust_error(x: Tensor, target: Tensor, delta: float, scale: float) -> Tensor:
+    size = torch.abs(x - target)
+    return scale * torch.where(size < delta, 0.5 * size * size, delta * (size - 0.5 * delta))
+
+
+@pointwise
+def robust_error_backward(x: Tensor, target: Tensor, delta: float, scale: float, dlosses: Tensor) -> Tensor:
+    return scale * clamp(x - target, -delta, delta) * dlosses
+
+
+class HuberFunction(Function):
+    """loss = d^2 / 2 within `delta` of 0, and carries on in a straight line beyond, so dx is d clamped to that range.
+
+    Smooth L1 is the same loss with scale = 1 / delta. Saves x and target.
+    """
+
+    @staticmethod
+    def forward(ctx: Context, x: Tensor, target: Tensor, delta: float, scale: float, reduction: str) -> Tensor:
+        ctx.save_for_backward(x, target)
+        ctx.delta, ctx.scale, ctx.reduction = delta, scale, reduction
+        return reduced_formula(robust_error, reduction, x, target, delta, scale)
+
+    @staticmethod
+    def backward(ctx: Context, dloss: Tensor) -> tuple[Tensor | None, ...]:
+        x, target = ctx.saved_tensors
+        dx = robust_error_backward(x, target, ctx.delta, ctx.scale, unreduced(dloss, ctx.reduction, x.numel()))
+        return dx, -dx if ctx.needs_input_grad[1] else None, None, None, None
+
+
+def _loss(op: type[Function], x: Tensor, target: Tensor, weight: Tensor | None, reduction: str, *options: float) -> Any:
+    if reduction not in REDUCTIONS or (weight is not None and weight.shape != x.shape) or not target.numel():
+        return NotImplemented
+    if x.shape != target.shape:  # nearly always a mistake
         warnings.warn(
             f"Using a target size ({target.shape}) that is different to the input size ({x.shape}). "
             "This will likely lead to incorrect results due to broadcasting. Please ensure they have the same size.",
             stacklevel=4,
         )
-        x, target = torch.broadcast_tensors(x, target)
-    dtype = torch.promote_types(x.dtype, target.dtype)
-    return x.to(dtype), target.to(dtype)
+    if weight is None:
+        return with_autocast(Autocast.FLOAT32, apply, x, op, *in_common(x, target), *options, reduction)
+    losses = multiply(apply(op, *in_common(x, target), *options, "none"), weight)
+    return reduced(losses, reduction, None if options else weight.sum())  # Huber's mean ignores the weights' total
 
 
 @twin(F.mse_loss, autocast=None)
@@ -62,15 +120,58 @@ def mse_loss(
     reduction: str = "mean",
     weight: Tensor | None = None,
 ) -> Tensor:
-    reduction = chosen(size_average, reduce, reduction)
-    if reduction not in REDUCTIONS or (weight is not None and weight.shape != input.shape):
-        return NotImplemented
-    x, target = broadcast_pair(input, target)
-    if weight is None:
-        return with_autocast(Autocast.FLOAT32, apply, x, MSEFunction, x, target, reduction)
-    return reduced(multiply(apply(MSEFunction, x, target, "none"), weight), reduction, weight.sum())
+    return _loss(MSEFunction, input, target, weight, chosen(size_average, reduce, reduction))
 
 
 class MSELoss(nn.MSELoss):
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return mse_loss(input, target, reduction=self.reduction)
+
+
+@twin(F.l1_loss, autocast=None)
+def l1_loss(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    weight: Tensor | None = None,
+) -> Tensor:
+    return _loss(L1Function, input, target, weight, chosen(size_average, reduce, reduction))
+
+
+class L1Loss(nn.L1Loss):
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return l1_loss(input, target, reduction=self.reduction)
+
+
+@twin(F.smooth_l1_loss, autocast=None)
+def smooth_l1_loss(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    beta: float = 1.0,
+) -> Tensor:
+    reduction = chosen(size_average, reduce, reduction)
+    if beta == 0:
+        return _loss(L1Function, input, target, None, reduction)
+    return _loss(HuberFunction, input, target, None, reduction, float(beta), 1 / beta) if beta > 0 else NotImplemented
+
+
+class SmoothL1Loss(nn.SmoothL1Loss):
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return smooth_l1_loss(input, target, reduction=self.reduction, beta=self.beta)
+
+
+@twin(F.huber_loss, Autocast.FLOAT32)
+def huber_loss(
+    input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0, weight: Tensor | None = None
+) -> Tensor:
+    return _loss(HuberFunction, input, target, weight, reduction, float(delta), 1.0) if delta > 0 else NotImplemented
+
+
+class HuberLoss(nn.HuberLoss):
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return huber_loss(input, target, self.reduction, self.delta)

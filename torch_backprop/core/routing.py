@@ -1,0 +1,106 @@
+"""Sending the functional calls in a module's forward to our twins, without tracing it."""
+
+import functools
+import inspect
+import math
+import sys
+from collections.abc import Callable, Iterable
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from torch_backprop.core import private, replay
+
+
+class _Route(NamedTuple):
+    twin: Callable[..., Any]
+    keywords: frozenset[str]
+    positional: float  # the most that it takes
+    only_with_gradients: bool
+
+
+_ROUTES: dict[Any, _Route] = {}
+_OURS: set[Any] = set()
+
+
+def route(twin: Callable[..., Any], *spellings: Any, only_with_gradients: bool = False) -> None:
+    """Send these functions of PyTorch's to `twin`. Calls with arguments that it lacks, such as `out=`, stay PyTorch's."""
+    parameters = inspect.signature(twin).parameters.values()
+    kinds = [parameter.kind for parameter in parameters]
+    positional = (
+        math.inf if inspect.Parameter.VAR_POSITIONAL in kinds else kinds.count(inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    )
+    keywords = frozenset(parameter.name for parameter in parameters)
+    _ROUTES.update(dict.fromkeys(spellings, _Route(twin, keywords, positional, only_with_gradients)))
+    _OURS.add(twin)
+
+
+class _Routing(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in _OURS or torch.compiler.is_compiling():
+            return function(*args, **kwargs)
+        if (found := _ROUTES.get(function)) is not None:
+            twin, keywords, positional, only_with_gradients = found
+            wanted = not only_with_gradients or _records_history((*args, *kwargs.values()))
+            if wanted and len(args) <= positional and keywords.issuperset(kwargs) and not _rerun_would_miss_us():
+                return twin(*args, **kwargs)
+        elif getattr(function, "__name__", "") == "__get__":
+            return function(*args, **kwargs)
+        return replay.call_stock(function, args, kwargs)
+
+
+def _records_history(values: Iterable[Any]) -> bool:
+    return torch.is_grad_enabled() and any(
+        _records_history(value)
+        if isinstance(value, (list, tuple))
+        else isinstance(value, Tensor) and value.requires_grad
+        for value in values
+    )
+
+
+_RERUNNERS = (torch.utils.checkpoint.__file__, torch.autograd.function.__file__)
+
+
+def _rerun_would_miss_us() -> bool:
+    """Is this call inside a checkpoint, with no converted module between the two?
+
+    Backward reruns such code outside the mode, where `F.dropout` would draw another mask. Both passes must take the
+    same route, so the first leaves the call to PyTorch. The body of a custom Function counts as a checkpoint.
+    """
+    if not (private.saved_tensor_hooks_installed() or private.inside_function_forward()):
+        return False
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not _ROUTED_CODE:
+        if frame.f_code.co_filename in _RERUNNERS:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def routed(owner: type[torch.nn.Module]) -> Callable[..., Any]:
+    """The class's forward, with its functional calls sent to our twins."""
+
+    @functools.wraps(owner.forward)
+    def forward(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or isinstance(private.innermost_function_mode(), _Routing):
+            return owner.forward(self, *args, **kwargs)
+        with _Routing():
+            return owner.forward(self, *args, **kwargs)
+
+    return forward
+
+
+_ROUTED_CODE = routed(torch.nn.Module).__code__
+
+
+def unrouted(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call the function as it would run outside any converted model."""
+    if torch.compiler.is_compiling() or not isinstance(private.innermost_function_mode(), _Routing):
+        return function(*args, **kwargs)
+    with private.without_innermost_function_mode():
+        return function(*args, **kwargs)

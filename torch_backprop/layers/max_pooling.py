@@ -1,0 +1,150 @@
+"""Max pooling in one, two or three dimensions. x is (N, C, *space)."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from torch_backprop.core import (
+    Autocast,
+    Context,
+    Function,
+    apply,
+    arranged,
+    memory_format,
+    pack,
+    save_packed,
+    saved_packed,
+    twin,
+    unpack,
+)
+from torch_backprop.kernels import accelerated
+from torch_backprop.layers.windows import Size, Windows, adaptive_windows, on_batch, sliding_windows
+
+
+def as_images(flat: Tensor, space: Sequence[int], form: torch.memory_format) -> Tensor:
+    return arranged(flat.reshape(*flat.shape[:2], *space), form)
+
+
+@accelerated
+def window_maxima(x: Tensor, windows: Windows) -> tuple[Tensor, Tensor]:
+    """Each window's maximum, and its offset in the window. As in PyTorch, the first tie wins, and the last NaN."""
+    candidates = x.flatten(2)[:, :, windows.nearest_cells(x.device)]
+    y, first = candidates.max(-1)
+    last_nan = (candidates.isnan() * torch.arange(windows.taps, dtype=windows.offset_dtype, device=x.device)).amax(-1)
+    offsets = torch.where(y.isnan(), last_nan, first).to(windows.offset_dtype)
+    return as_images(y, windows.counts, memory_format(x)), as_images(offsets, windows.counts, memory_format(x))
+
+
+def winners(offsets: Tensor, windows: Windows) -> Tensor:
+    """(N, C, windows): where each maximum lies in the flattened input."""
+    cells = windows.nearest_cells(offsets.device)
+    return cells[torch.arange(len(cells), device=cells.device), offsets.flatten(2).long()]
+
+
+@accelerated
+def route_to_maxima(dy: Tensor, offsets: Tensor, windows: Windows, form: torch.memory_format) -> Tensor:
+    dx = dy.new_zeros(*dy.shape[:2], math.prod(windows.sizes))
+    return as_images(dx.scatter_add(2, winners(offsets, windows), dy.reshape(*dy.shape[:2], -1)), windows.sizes, form)
+
+
+class MaxPoolFunction(Function):
+    """y is the largest x in each window.
+
+    A small change to any other cell changes nothing, so each dy goes to its window's winner, and adds up where one cell
+    wins several windows. Saves the winner's offset in its window: two bits for a 2x2 window.
+    """
+
+    @staticmethod
+    def forward(ctx: Context, x: Tensor, windows: Windows) -> Tensor:
+        y, offsets = window_maxima(x, windows)
+        if ctx.needs_input_grad[0]:
+            save_packed(ctx, pack(offsets, windows.taps))
+        ctx.windows, ctx.form = windows, memory_format(x)
+        return y
+
+    @staticmethod
+    def backward(ctx: Context, dy: Tensor) -> tuple[Tensor, None]:
+        return route_to_maxima(dy, unpack(saved_packed(ctx)), ctx.windows, ctx.form), None
+
+
+def _max_indices(x: Tensor, windows: Windows) -> Tensor:
+    return as_images(winners(window_maxima(x.detach(), windows)[1], windows), windows.counts, memory_format(x))
+
+
+def _max_pool(dims: int, stock: Callable[..., Any], autocast: Autocast = Autocast.KEEP) -> Callable[..., Any]:
+    def max_pool(
+        input: Tensor,
+        kernel_size: Size,
+        stride: Size | None = None,
+        padding: Size = 0,
+        dilation: Size = 1,
+        ceil_mode: bool = False,
+        return_indices: bool = False,
+    ) -> Any:
+        windows = sliding_windows(input, dims, kernel_size, stride, padding, dilation, ceil_mode)
+        if windows is None:
+            return NotImplemented
+        y = on_batch(lambda x, windows: apply(MaxPoolFunction, x, windows), input, windows)
+        if return_indices:
+            return y, on_batch(_max_indices, input, windows)
+        return y.contiguous() if dims == 1 and y.is_cpu and not y.requires_grad else y  # PyTorch's strides here
+
+    return twin(stock, autocast)(max_pool)
+
+
+max_pool1d, max_pool2d = _max_pool(1, F.max_pool1d), _max_pool(2, F.max_pool2d)
+max_pool3d = _max_pool(3, F.max_pool3d, Autocast.FLOAT32_ON_CPU)
+
+
+def _max_options(pool: Any) -> tuple[Any, ...]:
+    return pool.kernel_size, pool.stride, pool.padding, pool.dilation, pool.ceil_mode, pool.return_indices
+
+
+class MaxPool1d(nn.MaxPool1d):
+    def forward(self, input: Tensor) -> Any:
+        return max_pool1d(input, *_max_options(self))
+
+
+class MaxPool2d(nn.MaxPool2d):
+    def forward(self, input: Tensor) -> Any:
+        return max_pool2d(input, *_max_options(self))
+
+
+class MaxPool3d(nn.MaxPool3d):
+    def forward(self, input: Tensor) -> Any:
+        return max_pool3d(input, *_max_options(self))
+
+
+def _adaptive_max_pool(dims: int, stock: Callable[..., Any], autocast: Autocast = Autocast.KEEP) -> Callable[..., Any]:
+    def adaptive_max_pool(input: Tensor, output_size: int | Sequence[int | None], return_indices: bool = False) -> Any:
+        windows = adaptive_windows(input, dims, output_size)
+        if windows is None:
+            return NotImplemented
+        y = on_batch(lambda x, windows: apply(MaxPoolFunction, x, windows), input, windows)
+        return (y, on_batch(_max_indices, input, windows)) if return_indices else y
+
+    return twin(stock, autocast)(adaptive_max_pool)
+
+
+adaptive_max_pool1d = _adaptive_max_pool(1, F.adaptive_max_pool1d)
+adaptive_max_pool2d = _adaptive_max_pool(2, F.adaptive_max_pool2d)
+adaptive_max_pool3d = _adaptive_max_pool(3, F.adaptive_max_pool3d, Autocast.FLOAT32_ON_CPU)
+
+
+class AdaptiveMaxPool1d(nn.AdaptiveMaxPool1d):
+    def forward(self, input: Tensor) -> Any:
+        return adaptive_max_pool1d(input, self.output_size, self.return_indices)
+
+
+class AdaptiveMaxPool2d(nn.AdaptiveMaxPool2d):
+    def forward(self, input: Tensor) -> Any:
+        return adaptive_max_pool2d(input, self.output_size, self.return_indices)
+
+
+class AdaptiveMaxPool3d(nn.AdaptiveMaxPool3d):
+    def forward(self, input: Tensor) -> Any:
+        return adaptive_max_pool3d(input, self.output_size, self.return_indices)

@@ -1,0 +1,247 @@
+"""RNN, LSTM and GRU: stacked, bidirectional, projected and packed, in one Function."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torch_backprop.core import Autocast, Context, Function, apply, differentiating, routed, twin
+from torch_backprop.layers.arguments import alike
+from torch_backprop.layers.cells import Cell, Gated, LongShortTerm, Plain
+from torch_backprop.layers.dropout import keep_mask, masked, survivor_scale
+from torch_backprop.layers.linear import product
+from torch_backprop.layers.noise import new_key, skip
+from torch_backprop.layers.through_time import Sweep, previous_outputs, recall_outputs, run_backward, run_forward
+
+
+class Stack(NamedTuple):
+    cell: Cell
+    sizes: tuple[int, ...]
+    layers: int = 1
+    directions: int = 1
+    dropout: float = 0.0
+
+    def sweeps(self, layer: int) -> list[tuple[int, Sweep]]:
+        """A layer's directions, each with its number among all layers and directions."""
+        return [
+            (layer * self.directions + side, Sweep(self.cell, self.sizes, side == 1)) for side in range(self.directions)
+        ]
+
+    def dropped(self, x: Tensor, layer: int, key: Sequence[Any]) -> Tensor:
+        """Dropout on the way into a layer."""
+        if not (self.dropout and layer):
+            return x
+        x = x.contiguous()
+        return masked(
+            x, keep_mask(x, skip(key[0], layer * x.numel()), key[1], self.dropout), survivor_scale(self.dropout)
+        )
+
+
+class Weights(NamedTuple):
+    """One direction of one layer."""
+
+    input: Any
+    hidden: Any
+    input_bias: Any
+    hidden_bias: Any
+    projection: Any
+
+
+def by_sweep(flat: Sequence[Any]) -> list[Weights]:
+    return [Weights(*flat[start : start + 5]) for start in range(0, len(flat), 5)]
+
+
+def side_by_side(outputs: list[Tensor]) -> Tensor:
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
+
+
+def run_stack(
+    x: Tensor, first: Sequence[Tensor], key: Sequence[Any], stack: Stack, weights: list[Weights]
+) -> tuple[tuple[Tensor, ...], list[Tensor | None]]:
+    """(y, *final state), and what backward needs: each sweep's records, and its outputs if they were projected."""
+    kept, finals = [], []
+    for layer in range(stack.layers):
+        x, outputs = stack.dropped(x, layer, key), []
+        for number, sweep in stack.sweeps(layer):
+            w = weights[number]
+            from_x = product(x, w.input.T, w.input_bias)  # needs no earlier step, so all of time is one product
+            records, y, *final = run_forward(
+                from_x, w.hidden, w.hidden_bias, w.projection, sweep, *[part[number] for part in first]
+            )
+            kept += [records, None if w.projection is None else y]
+            outputs.append(y)
+            finals.append(final)
+        x = side_by_side(outputs) if w.projection is None else torch.cat(outputs, 1)
+    return (x, *[torch.stack(parts) for parts in zip(*finals, strict=True)]), kept
+
+
+class RecurrentFunction(Function):
+    """A recurrent net is a deep net whose layers, the time steps, share their weights.
+
+    Backward walks the steps in reverse, carrying the gradient of the state. Each weight's gradient is the sum over all
+    steps, which is one matrix product at the end.
+
+    Saves x, the first state and each step's gates. States, and the inputs of upper layers, are rebuilt from the gates.
+    """
+
+    needs_float32 = True
+
+    @staticmethod
+    def forward(
+        ctx: Context, x: Tensor, h: Tensor, c: Tensor | None, key1: Any, key2: Any, stack: Stack, *flat: Any
+    ) -> Any:
+        outputs, kept = run_stack(x, (h,) if c is None else (h, c), (key1, key2), stack, by_sweep(flat))
+        ctx.save_for_backward(x, h, c, key1, key2, *flat, *kept)
+        ctx.stack = stack
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Context, dy: Tensor, *dfinal: Tensor) -> tuple[Tensor | None, ...]:
+        x, h, c, key1, key2, *rest = ctx.saved_tensors
+        stack, count, first, key = ctx.stack, len(h), (h,) if c is None else (h, c), (key1, key2)
+        weights, kept, needs = by_sweep(rest[: 5 * count]), rest[5 * count :], by_sweep(ctx.needs_input_grad[6:])
+        if differentiating():
+            _, kept = run_stack(x, first, key, stack, weights)
+
+        def outputs_of(layer: int) -> list[Tensor]:
+            return [
+                recall_outputs(kept[2 * number], sweep, *[part[number] for part in first])
+                if kept[2 * number + 1] is None
+                else kept[2 * number + 1]
+                for number, sweep in stack.sweeps(layer)
+            ]
+
+        dweights: list[Any] = [None] * count
+        dfirst: list[Any] = [None] * count
+        outputs = outputs_of(stack.layers - 1)
+        for layer in reversed(range(stack.layers)):
+            below = outputs_of(layer - 1) if layer else [x]
+            inputs, dinputs = stack.dropped(side_by_side(below), layer, key), None
+            for (number, sweep), y, dy_side in zip(
+                stack.sweeps(layer), outputs, dy.chunk(stack.directions, 1), strict=True
+            ):
+                w, need, states = weights[number], needs[number], [part[number] for part in (*first, *dfinal)]
+                dfrom_x, dfrom_h, dprojection, *dstate = run_backward(
+                    dy_side, kept[2 * number], w.hidden, w.projection, sweep, *states
+                )
+                dfirst[number] = dstate
+                dweights[number] = Weights(
+                    product(dfrom_x.T, inputs) if need.input else None,
+                    product(dfrom_h.T, previous_outputs(y, h[number], sweep)) if need.hidden else None,
+                    dfrom_x.sum(0) if need.input_bias else None,
+                    dfrom_h.sum(0) if need.hidden_bias else None,
+                    dprojection if need.projection else None,
+                )
+                if layer or ctx.needs_input_grad[0]:
+                    dinputs = product(dfrom_x, w.input) if dinputs is None else dinputs + product(dfrom_x, w.input)
+            dy, outputs = stack.dropped(dinputs, layer, key), below
+        dh, *dc = [torch.stack(parts) for parts in zip(*dfirst, strict=True)]
+        return dy, dh, dc[0] if dc else None, None, None, None, *[gradient for each in dweights for gradient in each]
+
+
+def _recur(x: Tensor, first: Sequence[Tensor], stack: Stack, weights: list[Weights]) -> Any:
+    gates, count, batch = getattr(stack.cell, "gates", 1), stack.layers * stack.directions, stack.sizes[0]
+    if len(weights) != count or x.dim() != 2 or len(x) != sum(stack.sizes) or any(part.dim() != 3 for part in first):
+        return NotImplemented
+    output, hidden = first[0].shape[2], first[-1].shape[2]
+    if any(part.shape[:2] != (count, batch) for part in first) or not alike(x, *first):
+        return NotImplemented
+    for number, w in enumerate(weights):
+        inputs, rows = x.shape[1] if number < stack.directions else output * stack.directions, gates * hidden
+        shapes = (rows, inputs), (rows, output), (rows,), (rows,), (output, hidden)
+        if not alike(x, *w) or any(
+            each is not None and each.shape != shape for each, shape in zip(w, shapes, strict=True)
+        ):
+            return NotImplemented
+        if (w.projection is None) != (output == hidden):
+            return NotImplemented
+    key = new_key(x.device) if stack.dropout and stack.layers > 1 else (None, None)
+    return apply(
+        RecurrentFunction,
+        x,
+        first[0],
+        first[1] if len(first) > 1 else None,
+        *key,
+        stack,
+        *[each for w in weights for each in w],
+    )
+
+
+def _sequence_functional(cell: Cell, stock: Any) -> Any:
+    def functional(input: Tensor, *args: Any) -> Any:
+        packed = not isinstance(args[2], bool)
+        state, flat, has_biases, layers, dropout, training, bidirectional = args[1:] if packed else args[:-1]
+        first, directions = (state,) if isinstance(state, Tensor) else tuple(state), 1 + bidirectional
+        if packed:
+            x, sizes = input, tuple(args[0].tolist())
+        elif input.dim() == 3:
+            x = input.transpose(0, 1) if args[-1] else input
+            x, sizes = x.flatten(0, 1), (x.shape[1],) * len(x)
+        else:
+            return NotImplemented
+        width, weights = len(flat) // (layers * directions), []
+        for start in range(0, len(flat), width):
+            given = flat[start : start + width]
+            weights.append(
+                Weights(*given[:2], *(given[2:4] if has_biases else (None, None)), given[-1] if width % 2 else None)
+            )
+        result = _recur(x, first, Stack(cell, sizes, layers, directions, dropout if training else 0.0), weights)
+        if packed or result is NotImplemented:
+            return result
+        y = result[0].view(len(sizes), sizes[0], -1)
+        return y.transpose(0, 1) if args[-1] else y, *result[1:]
+
+    return twin(stock, Autocast.LOWER)(functional)
+
+
+def _cell_functional(cell: Cell, stock: Any) -> Any:
+    def functional(
+        input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor | None = None, b_hh: Tensor | None = None
+    ) -> Any:
+        first = [part.unsqueeze(0) for part in ((hx,) if isinstance(hx, Tensor) else hx)]
+        if input.dim() != 2 or len(first) != 1 + isinstance(cell, LongShortTerm):
+            return NotImplemented
+        result = _recur(input, first, Stack(cell, (len(input),)), [Weights(w_ih, w_hh, b_ih, b_hh, None)])
+        if result is NotImplemented:
+            return result
+        return result[0] if len(first) == 1 else (result[0], result[2].squeeze(0))
+
+    return twin(stock, Autocast.LOWER)(functional)
+
+
+rnn_tanh = _sequence_functional(Plain(relu=False), torch.rnn_tanh)
+rnn_relu = _sequence_functional(Plain(relu=True), torch.rnn_relu)
+lstm = _sequence_functional(LongShortTerm(), torch.lstm)
+gru = _sequence_functional(Gated(), torch.gru)
+rnn_tanh_cell = _cell_functional(Plain(relu=False), torch.rnn_tanh_cell)
+rnn_relu_cell = _cell_functional(Plain(relu=True), torch.rnn_relu_cell)
+lstm_cell = _cell_functional(LongShortTerm(), torch.lstm_cell)
+gru_cell = _cell_functional(Gated(), torch.gru_cell)
+
+
+# PyTorch's modules only check shapes, sort packed batches and make the first state. They then call the functions above.
+
+
+class RNN(nn.RNN):
+    forward = routed(nn.RNN)
+
+
+class LSTM(nn.LSTM):
+    forward = routed(nn.LSTM)
+
+
+class GRU(nn.GRU):
+    forward = routed(nn.GRU)
+
+
+class RNNCell(nn.RNNCell):
+    forward = routed(nn.RNNCell)
+
+
+class LSTMCell(nn.LSTMCell):
+    forward = routed(nn.LSTMCell)
+
+
+class GRUCell(nn.GRUCell):
+    forward = routed(nn.GRUCell)
