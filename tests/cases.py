@@ -33,6 +33,7 @@ class Case:
     build: Callable  # (nn, convert) -> a module
     makers: tuple
     random: bool = False  # draws a mask, so its values cannot be compared with PyTorch's
+    true_gradient: bool = True
     mutates: bool = False  # updates buffers, which torch.func forbids
 
     @property
@@ -63,7 +64,7 @@ class Case:
 
 
 def layer(name, *args, on, **options):
-    flags = {flag: options.pop(flag) for flag in ("random", "mutates") if flag in options}
+    flags = {flag: options.pop(flag) for flag in ("random", "mutates", "true_gradient") if flag in options}
     training = options.pop("training", True)
     shown = [
         *map(str, args),
@@ -262,7 +263,7 @@ CASES = [
     functional("matmul", torch.matmul, normal(2, 1, 3, 4), normal(3, 4, 2)),
     functional("matmul(matrix)", lambda a, b: a @ b, *ROWS, normal(6, 2)),
     layer("Embedding", 7, 3, on=(labels(7, 4, 5),)),
-    layer("Embedding", 7, 3, padding_idx=-2, scale_grad_by_freq=True, on=(labels(7, 20),)),
+    layer("Embedding", 7, 3, padding_idx=-2, scale_grad_by_freq=True, true_gradient=False, on=(labels(7, 20),)),
     *[
         layer("EmbeddingBag", 7, 3, mode=mode, padding_idx=1, on=(labels(7, 9), fixed(0, 2, 2, 6)))
         for mode in ("mean", "max")

@@ -1,3 +1,7 @@
+import os
+
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # the workers share the cores, so idle threads must not spin
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings

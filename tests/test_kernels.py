@@ -342,3 +342,9 @@ def test_kernels_show_in_the_profiler():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         tb.nn.Conv2d(2, 2, 3)(torch.randn(1, 2, 8, 8))
     assert "torch_backprop::winograd_loops.convolve" in {event.key for event in profile.key_averages()}
+
+
+def test_interpolation_modes_of_one_size_do_not_share_a_table():
+    x = torch.randn(2, 3, 5, 7)
+    for mode in ("nearest-exact", "bilinear", "nearest"):
+        assert_near(tb.nn.functional.interpolate(x, (8, 9), mode=mode), F.interpolate(x, (8, 9), mode=mode))

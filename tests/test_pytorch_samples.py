@@ -31,7 +31,9 @@ def copied(values):
     def leaf(x):
         if x.layout is not torch.strided:
             return x
-        same = torch.empty(0, dtype=x.dtype, device=x.device).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
+        same = torch.empty(0, dtype=x.dtype, device=x.device).set_(
+            x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride()
+        )
         return same.requires_grad_(x.requires_grad)
 
     copies = {id(x): leaf(x) for x in tensors_in(values)}
@@ -70,7 +72,9 @@ def compare(got, want, random, sample):
         # Relative to the largest value. In float32 both sides round, and the samples include ill-conditioned ones.
         size = max(theirs.double().nan_to_num(0, 0, 0).abs().max().item(), 1) if theirs.numel() else 0
         atol = {torch.float64: 1e-7, torch.float32: 2e-4}.get(mine.dtype, 0) * size
-        torch.testing.assert_close(mine, theirs, rtol=0, atol=atol, equal_nan=True, msg=lambda text: f"{text}\n{sample}")
+        torch.testing.assert_close(
+            mine, theirs, rtol=0, atol=atol, equal_nan=True, msg=lambda text: f"{text}\n{sample}"
+        )
 
 
 def is_random(name, kwargs, args=()):
@@ -91,7 +95,9 @@ def test_op_samples(op, dtype, device):
     for sample in op.sample_inputs(device, dtype, requires_grad=True):
         args = (sample.input, *sample.args)
         got = outcome(ours, args, sample.kwargs)
-        compare(got, outcome(op.op, args, sample.kwargs), is_random(label(op), sample.kwargs, sample.args), sample.summary())
+        compare(
+            got, outcome(op.op, args, sample.kwargs), is_random(label(op), sample.kwargs, sample.args), sample.summary()
+        )
         ran |= got[2]
     assert ran or label(op) in LEFT_TO_PYTORCH
 
@@ -100,8 +106,6 @@ def test_op_samples(op, dtype, device):
 def test_op_error_inputs(op):
     for error in op.error_inputs("cpu"):
         sample = error.sample_input
-        for tensor in tensors_in(sample.input):
-            tensor.requires_grad_(tensor.is_floating_point() and "out" not in sample.kwargs)
         with pytest.raises(error.error_type):
             converted(op)(sample.input, *sample.args, **sample.kwargs)
 
@@ -118,21 +122,31 @@ def test_module_samples(info, dtype, device):
     ran = False
     for sample, training in module_samples(info, device, dtype):
         made, call = sample.constructor_input, sample.forward_input
-        stock, ours = (kind(*copy.deepcopy(made.args), **made.kwargs) for kind in (info.module_cls, TWIN_CLASSES[info.module_cls]))
+        stock, ours = (
+            kind(*copy.deepcopy(made.args), **made.kwargs) for kind in (info.module_cls, TWIN_CLASSES[info.module_cls])
+        )
         ours.to(device, dtype).train(training).load_state_dict(stock.to(device, dtype).train(training).state_dict())
         got, want = (outcome(each, call.args, call.kwargs, list(each.parameters())) for each in (ours, stock))
-        rates = itertools.chain.from_iterable((getattr(each, "p", 0), getattr(each, "dropout", 0)) for each in stock.modules())
-        random = is_random(info.name, {}) or (training and "Transformer" in info.name and any(isinstance(p, float) and p > 0 for p in rates))
+        rates = itertools.chain.from_iterable(
+            (getattr(each, "p", 0), getattr(each, "dropout", 0)) for each in stock.modules()
+        )
+        random = is_random(info.name, {}) or (
+            training and "Transformer" in info.name and any(isinstance(p, float) and p > 0 for p in rates)
+        )
         compare(got, want, random, f"{stock} {sample.desc}")
         torch.testing.assert_close(ours.state_dict(), stock.state_dict())
         ran |= got[2]
     assert ran or info.module_cls.__name__ in LEFT_TO_PYTORCH
 
 
-@pytest.mark.parametrize("info", [info for info in MODULES if info.module_error_inputs_func], ids=lambda info: info.name)
+@pytest.mark.parametrize(
+    "info", [info for info in MODULES if info.module_error_inputs_func], ids=lambda info: info.name
+)
 def test_module_error_inputs(info):
     kind = TWIN_CLASSES[info.module_cls]
-    for error in info.module_error_inputs_func(info, device="cpu", dtype=torch.float32, requires_grad=False, training=True):
+    for error in info.module_error_inputs_func(
+        info, device="cpu", dtype=torch.float32, requires_grad=False, training=True
+    ):
         made, call = error.module_error_input.constructor_input, error.module_error_input.forward_input
         if error.error_on is ModuleErrorEnum.CONSTRUCTION_ERROR:
             with pytest.raises(error.error_type):

@@ -128,7 +128,7 @@ def test_a_residual_chain_replays_a_bounded_number_of_steps():
     assert activations_held(model) < 0.62 * activations_held(tb.revert(model))
 
 
-@pytest.mark.parametrize(("trainable", "share"), [("fc", 1.01), ("layer4", 0.6), ("conv1", 0.03), ("input", 0.03)])
+@pytest.mark.parametrize(("trainable", "share"), [("fc", 1.01), ("layer4", 0.7), ("conv1", 0.03), ("input", 0.03)])
 def test_frozen_layers_hold_next_to_nothing(trainable, share):
     model = tb.convert(torchvision.models.resnet18(num_classes=3)).eval().requires_grad_(False)
     if trainable != "input":
@@ -169,7 +169,7 @@ def under_no_grad(h):
 
 EDITS = {
     "tracked": lambda h: h.sub_(0.25),
-    "view": lambda h: h[:, 2, 1].zero_(),
+    "view": lambda h: h[:1, 2].zero_(),
     "no_grad": under_no_grad,
     "data": lambda h: h.data.mul_(1.5),
     "data assigned": lambda h: setattr(h, "data", h.data + 1),

@@ -44,6 +44,13 @@ def _adaptive_with_indices(pool: Callable[..., Any]) -> Callable[..., Any]:
     return lambda input, output_size, return_indices=False: pool(input, output_size, True)
 
 
+def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor) -> Tensor:
+    """How GPT-2 spells a linear layer."""
+    if mat1.dim() == mat2.dim() == 2 and input.shape == mat2.shape[1:]:
+        return ours.linear(mat1, mat2.T, input)
+    return torch.addmm(input, mat1, mat2)
+
+
 # These are no faster than PyTorch's, so they run only where there is a backward pass to take part in.
 route(ours.add, *_named("add", "__add__", "__radd__"), only_with_gradients=True)
 route(ours.add_, *_named("add_", "__iadd__"), only_with_gradients=True)
@@ -52,6 +59,7 @@ route(ours.multiply_, *_named("mul_", "multiply_", "__imul__"), only_with_gradie
 route(ours.cat, *_named("cat", "concat", "concatenate"), only_with_gradients=True)
 
 route(ours.matmul, *_named("matmul", "__matmul__"))
+route(_addmm, *_named("addmm"))
 route(ours.relu, *_named("relu"))
 route(ours.selu, torch.selu)
 route(ours.celu, torch.celu)

@@ -90,8 +90,11 @@ def _resample(
 
 
 @functools.lru_cache(maxsize=64)
-def _tables(axes: tuple[Any, ...], adjoint: bool) -> tuple[int, Tensor, Tensor, Tensor]:
-    """The largest panel, the passes and their tables: a few entries for each row or column of an image."""
+def _tables(axes: tuple[Any, ...], kind: type, adjoint: bool) -> tuple[int, Tensor, Tensor, Tensor]:
+    """The largest panel, the passes and their tables: a few entries for each row or column of an image.
+
+    `kind` is only a key: named tuples of different kinds compare equal.
+    """
     sizes, passes, start = [axis.size for axis in axes], [], 0
     tables = [axis.table(torch.device("cpu"), torch.float32) for axis in axes]
     largest = math.prod(sizes)
@@ -109,7 +112,7 @@ def _run(x: Tensor, axes: tuple[Any, ...], form: torch.memory_format, adjoint: b
     if not suits_panels(x):
         return NotImplemented
     y = fresh((*x.shape[:2], *(axis.size if adjoint else axis.count for axis in axes)), form)
-    largest, *tables = _tables(axes, adjoint)
+    largest, *tables = _tables(axes, type(axes[0]), adjoint)
     launch_on_panels(_resample, images(x), y, adjoint, *tables, Scratch(largest * LANES), Scratch(largest * LANES))
     return y.data
 

@@ -33,8 +33,16 @@ class Options(NamedTuple):
 class Block(NamedTuple):
     """Several whole heads, or some queries of one head. Either way its weights are consecutive among them all."""
 
-    heads: slice
-    queries: slice
+    head: int
+    heads: int
+    query: int
+    queries: int
+
+    def rows_of(self, x: Tensor) -> Tensor:
+        return self.heads_of(x).narrow(1, self.query, self.queries)
+
+    def heads_of(self, x: Tensor) -> Tensor:
+        return x.narrow(0, self.head, self.heads)
 
 
 def blocks(q: Tensor, k: Tensor) -> Iterator[list[Block]]:
@@ -42,7 +50,10 @@ def blocks(q: Tensor, k: Tensor) -> Iterator[list[Block]]:
     (heads, queries, _), keys, room = q.shape, k.shape[1], BLOCK_ON_CPU if q.is_cpu else BLOCK_ELSEWHERE
     together, height = max(room // (queries * keys), 1), max(room // keys, 1)
     for head in range(0, heads, together):
-        yield [Block(slice(head, head + together), slice(top, top + height)) for top in range(0, queries, height)]
+        yield [
+            Block(head, min(together, heads - head), top, min(height, queries - top))
+            for top in range(0, queries, height)
+        ]
 
 
 def by_head(x: Tensor, batch: Sequence[int]) -> Tensor:
@@ -52,19 +63,20 @@ def by_head(x: Tensor, batch: Sequence[int]) -> Tensor:
 def mask_for(block: Block, mask: Tensor, batch: Sequence[int]) -> tuple[Tensor, Tensor]:
     """The block's part of the mask, and which of the mask's matrices each of its heads uses."""
     matrices = mask.reshape(-1, *mask.shape[-2:])
-    used = torch.arange(len(matrices), device=mask.device).view(mask.shape[:-2]).expand(batch).reshape(-1)[block.heads]
-    rows = matrices if mask.shape[-2] == 1 else matrices[:, block.queries]
+    used = torch.arange(len(matrices), device=mask.device).view(mask.shape[:-2]).expand(batch).reshape(-1)
+    used = block.heads_of(used)
+    rows = matrices if mask.shape[-2] == 1 else matrices.narrow(1, block.query, block.queries)
     return rows if len(matrices) == 1 else rows[used], used
 
 
 def weights_of(block: Block, q: Tensor, k: Tensor, mask: Tensor | None, options: Options) -> Tensor:
     """softmax(scale q k' + mask). A query that may see no key gets zeros."""
-    scores = (q[block.heads, block.queries] * options.scale) @ k[block.heads].mT
+    scores = (block.rows_of(q) * options.scale) @ block.heads_of(k).mT
     if mask is not None:
         part, _ = mask_for(block, mask, options.batch)
         scores = torch.where(part, scores, -math.inf) if mask.dtype is torch.bool else scores + part
     if options.causal:
-        future = torch.ones(scores.shape[1:], dtype=torch.bool, device=q.device).triu(block.queries.start + 1)
+        future = torch.ones(scores.shape[1:], dtype=torch.bool, device=q.device).triu(block.query + 1)
         scores = scores.masked_fill(future, -math.inf)
     peak = scores.detach().amax(-1, keepdim=True)
     peak = torch.where(peak == -math.inf, 0.0, peak)
@@ -76,7 +88,7 @@ def dropout_for(block: Block, weights: Tensor, queries: int, key1: Any, key2: An
     """The block's dropout, as a function."""
     if not p:
         return lambda x: x
-    start = (block.heads.start * queries + block.queries.start) * weights.shape[2]
+    start = (block.head * queries + block.query) * weights.shape[2]
     kept = keep_mask(weights, skip(key1, start), key2, p)
     return lambda x: masked(x, kept, survivor_scale(p))
 
@@ -88,7 +100,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, key1: Any, key2
         for block in group:
             weights = weights_of(block, q, k, mask, options)
             dropped = dropout_for(block, weights, q.shape[1], key1, key2, options.dropout)(weights)
-            pieces.append((dropped @ v[block.heads]).flatten(0, 1))
+            pieces.append((dropped @ block.heads_of(v)).flatten(0, 1))
     return in_order(torch.cat(pieces).view(*options.batch, q.shape[1], v.shape[2]), options.order)
 
 
@@ -110,23 +122,23 @@ def attend_backward(
     for group in blocks(q, k):
         dk_sum = dv_sum = 0
         for block in group:
-            weights, dy_block = weights_of(block, q, k, mask, options), dy[block.heads, block.queries]
+            weights, dy_block = weights_of(block, q, k, mask, options), block.rows_of(dy)
             drop = dropout_for(block, weights, q.shape[1], key1, key2, options.dropout)
             if needs_dv:
                 dv_sum = dv_sum + drop(weights).mT @ dy_block
             if not (needs_dq or needs_dk or needs_dmask):
                 continue
-            dweights = drop(dy_block @ v[block.heads].mT)
+            dweights = drop(dy_block @ block.heads_of(v).mT)
             dscores = softmax_backward(dweights, weights, times.sum(dweights, weights, dims=(2,)))
             if needs_dq:
-                dq.append((dscores @ k[block.heads] * options.scale).reshape(-1, q.shape[2]))
+                dq.append((dscores @ block.heads_of(k) * options.scale).reshape(-1, q.shape[2]))
             if needs_dk:
-                dk_sum = dk_sum + dscores.mT @ (q[block.heads, block.queries] * options.scale)
+                dk_sum = dk_sum + dscores.mT @ (block.rows_of(q) * options.scale)
             if needs_dmask:
                 part, used = mask_for(block, mask, options.batch)
                 rows, top = (
                     unbroadcast(dscores, (len(used), *part.shape[1:])),
-                    min(block.queries.start, mask.shape[-2] - 1),
+                    min(block.query, mask.shape[-2] - 1),
                 )
                 dmask = dmask.index_add(
                     0, used, torch.constant_pad_nd(rows, (0, 0, top, mask.shape[-2] - top - rows.shape[1]))

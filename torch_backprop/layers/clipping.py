@@ -15,7 +15,7 @@ def clamp(x: Tensor, low: float, high: float) -> Tensor:
 
 @pointwise
 def clipped(x: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
-    return clamp(x, low, high), (x <= low) | (x >= high)
+    return clamp(x, low, high), ~((x > low) & (x < high))
 
 
 class HardtanhFunction(Function):
@@ -130,8 +130,8 @@ class Hardswish(nn.Hardswish):
 
 @pointwise
 def shrunk(x: Tensor, radius: float, pull: float) -> tuple[Tensor, Tensor]:
-    off = (x >= -radius) & (x <= radius)
-    return torch.where(off, 0.0, torch.where(x > 0, x - pull, x + pull)), off
+    moved = torch.where(x > 0, x - pull, x + pull)
+    return torch.where(torch.abs(x) <= radius, 0.0, moved), ~(torch.abs(x) > radius)
 
 
 class ShrinkFunction(Function):

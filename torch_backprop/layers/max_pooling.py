@@ -124,8 +124,9 @@ def _adaptive_max_pool(dims: int, stock: Callable[..., Any], autocast: Autocast 
         windows = adaptive_windows(input, dims, output_size)
         if windows is None:
             return NotImplemented
-        y = on_batch(lambda x, windows: apply(MaxPoolFunction, x, windows), input, windows)
-        return (y, on_batch(_max_indices, input, windows)) if return_indices else y
+        x = input.contiguous() if dims == 3 else input  # PyTorch gives no other layout for these
+        y = on_batch(lambda x, windows: apply(MaxPoolFunction, x, windows), x, windows)
+        return (y, on_batch(_max_indices, x, windows)) if return_indices else y
 
     return twin(stock, autocast)(adaptive_max_pool)
 

@@ -142,8 +142,13 @@ class NormFunction(Function):
 
 
 def normalize_with(
-    op: type[NormFunction], x: Tensor, weight: Tensor | None, bias: Tensor | None, scheme: Scheme
-) -> tuple[Tensor, Tensor, Tensor]:
-    """y, and the mean and variance that it was made with. They are computed outside the Function, so a replay is one pass."""
-    mean, variance = moments(without_history(x), scheme)
-    return apply(op, x, weight, bias, mean, (variance + scheme.eps).rsqrt(), scheme), mean, variance
+    op: type[NormFunction],
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    scheme: Scheme,
+    statistics: Any = None,
+) -> Tensor:
+    """The mean and variance are computed outside the Function, so that a replay is one pass."""
+    mean, variance = statistics or moments(without_history(x), scheme)
+    return apply(op, x, weight, bias, mean, (variance + scheme.eps).rsqrt(), scheme)

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_backprop.core import Autocast, apply, in_its_format, private, twin
+from torch_backprop.core import Autocast, in_its_format, private, twin, without_history
 from torch_backprop.layers.arguments import alike, is_integer
-from torch_backprop.layers.norm_gradient import NormFunction, Scheme, normalize_with
+from torch_backprop.layers.norm_gradient import NormFunction, Scheme, moments, normalize_with
 from torch_backprop.layers.sums import all_but_channels
 
 
@@ -66,12 +66,12 @@ def _with_running_averages(
     if not scheme.own_statistics:
         # Copied, because a later training step moves the buffers while this graph may still be waiting.
         mean, variance = [scheme.aligned(each, x, 0.0) for each in running]
-        return apply(op, x, weight, bias, mean.clone(), (variance + scheme.eps).rsqrt(), scheme)
-    y, mean, variance = normalize_with(op, x, weight, bias, scheme)
+        return normalize_with(op, x, weight, bias, scheme, (mean.clone(), variance))
+    mean, variance = moments(without_history(x), scheme)
     for average, latest in zip(running, (mean, variance * (n / (n - 1))), strict=False):
         latest = latest.detach().mean(0) if len(latest) > 1 else latest.detach()
         average.copy_(torch.lerp(average.to(latest.dtype), latest.reshape(-1), momentum))
-    return y
+    return normalize_with(op, x, weight, bias, scheme, (mean, variance))
 
 
 @twin(F.batch_norm)
@@ -178,7 +178,7 @@ def group_norm(
     scheme = Scheme(tuple(range(2, input.dim())), all_but_channels(input), eps, channels=input.shape[1] // num_groups)
     return normalize_with(
         GroupNormFunction, in_its_format(input) if input.is_cpu else input.contiguous(), weight, bias, scheme
-    )[0]
+    )
 
 
 class GroupNorm(nn.GroupNorm):
@@ -199,7 +199,7 @@ def _over_last_dims(
     first = x.dim() - len(shape)
     return normalize_with(
         op, x, weight, bias, Scheme(tuple(range(first, x.dim())), tuple(range(first)), eps, centred=centred)
-    )[0]
+    )
 
 
 @twin(F.layer_norm, Autocast.FLOAT32_OFF_CPU)

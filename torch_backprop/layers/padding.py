@@ -96,7 +96,11 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
     if not all(border.fits() for border in borders):
         return NotImplemented
     return with_autocast(
-        Autocast.KEEP if mode == "circular" else Autocast.FLOAT32_ON_CPU, _copy_pad, input, input, borders
+        Autocast.KEEP if mode == "circular" or (mode, dims) == ("reflect", 3) else Autocast.FLOAT32_ON_CPU,
+        _copy_pad,
+        input,
+        input,
+        borders,
     )
 
 

@@ -6,7 +6,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torch_backprop.core import Autocast, Context, Function, apply, differentiating, routed, twin
+from torch_backprop.core import (
+    Autocast,
+    Context,
+    Function,
+    apply,
+    autocasting,
+    differentiating,
+    routed,
+    twin,
+    with_autocast,
+)
 from torch_backprop.layers.arguments import alike
 from torch_backprop.layers.cells import Cell, Gated, LongShortTerm, Plain
 from torch_backprop.layers.dropout import keep_mask, masked, survivor_scale
@@ -168,6 +178,21 @@ def _recur(x: Tensor, first: Sequence[Tensor], stack: Stack, weights: list[Weigh
     )
 
 
+def _recur_under_autocast(x: Tensor, first: Sequence[Tensor], stack: Stack, weights: list[Weights], fused: bool) -> Any:
+    """PyTorch lowers the whole of its fused layers. In the others, on the CPU, a gated state keeps its precision."""
+    if not autocasting(x):
+        return _recur(x, first, stack, weights)
+    lowered = fused or not x.is_cpu or isinstance(stack.cell, Plain)
+    policy = Autocast.LOWER if lowered else Autocast.FLOAT32
+    result = with_autocast(
+        policy, lambda x, first, *each: _recur(x, first, stack, [Weights(*w) for w in each]), x, x, first, *weights
+    )
+    if lowered or result is NotImplemented:
+        return result
+    output = first[0].dtype if weights[0].projection is None else torch.get_autocast_dtype("cpu")
+    return result[0].to(output), result[1].to(output), *[c.to(first[1].dtype) for c in result[2:]]
+
+
 def _sequence_functional(cell: Cell, stock: Any) -> Any:
     def functional(input: Tensor, *args: Any) -> Any:
         packed = not isinstance(args[2], bool)
@@ -186,13 +211,15 @@ def _sequence_functional(cell: Cell, stock: Any) -> Any:
             weights.append(
                 Weights(*given[:2], *(given[2:4] if has_biases else (None, None)), given[-1] if width % 2 else None)
             )
-        result = _recur(x, first, Stack(cell, sizes, layers, directions, dropout if training else 0.0), weights)
+        fused = isinstance(cell, LongShortTerm) and not packed and width % 2 == 0
+        stack = Stack(cell, sizes, layers, directions, dropout if training else 0.0)
+        result = _recur_under_autocast(x, first, stack, weights, fused)
         if packed or result is NotImplemented:
             return result
         y = result[0].view(len(sizes), sizes[0], -1)
         return y.transpose(0, 1) if args[-1] else y, *result[1:]
 
-    return twin(stock, Autocast.LOWER)(functional)
+    return twin(stock, autocast=None)(functional)
 
 
 def _cell_functional(cell: Cell, stock: Any) -> Any:
@@ -202,12 +229,14 @@ def _cell_functional(cell: Cell, stock: Any) -> Any:
         first = [part.unsqueeze(0) for part in ((hx,) if isinstance(hx, Tensor) else hx)]
         if input.dim() != 2 or len(first) != 1 + isinstance(cell, LongShortTerm):
             return NotImplemented
-        result = _recur(input, first, Stack(cell, (len(input),)), [Weights(w_ih, w_hh, b_ih, b_hh, None)])
+        result = _recur_under_autocast(
+            input, first, Stack(cell, (len(input),)), [Weights(w_ih, w_hh, b_ih, b_hh, None)], False
+        )
         if result is NotImplemented:
             return result
         return result[0] if len(first) == 1 else (result[0], result[2].squeeze(0))
 
-    return twin(stock, Autocast.LOWER)(functional)
+    return twin(stock, autocast=None)(functional)
 
 
 rnn_tanh = _sequence_functional(Plain(relu=False), torch.rnn_tanh)

@@ -90,9 +90,15 @@ class TransformerDecoderLayer(nn.TransformerDecoderLayer):
 class TransformerEncoder(nn.TransformerEncoder):
     """In inference PyTorch skips padded positions and gives zeros there, unless it finds itself under a mode."""
 
+    __init__ = _with_our_layers(nn.TransformerEncoder)
+
     @functools.wraps(nn.TransformerEncoder.forward)
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         return unrouted(super().forward, *args, **kwargs)
+
+
+class TransformerDecoder(nn.TransformerDecoder):
+    __init__ = _with_our_layers(nn.TransformerDecoder)
 
 
 class Transformer(nn.Transformer):
@@ -107,4 +113,5 @@ _PARTS = (
     TransformerEncoderLayer,
     TransformerDecoderLayer,
     TransformerEncoder,
+    TransformerDecoder,
 )

@@ -1,10 +1,12 @@
 """Losses over C classes. x is (N, C, *space), labels are (N, *space), and `weight` has one entry for each class."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_backprop.core import Autocast, Context, Function, apply, twin, zeros_for
+from torch_backprop.core import Autocast, Context, Function, apply, twin, widen, zeros_for
 from torch_backprop.layers.arguments import alike, is_integer, within
 from torch_backprop.layers.softmax import log_probabilities, peak_and_total, shifted, shifted_exp
 from torch_backprop.losses.reduction import REDUCTIONS, chosen, reduced, unreduced
@@ -23,35 +25,75 @@ def per_class(weight: Tensor | None, x: Tensor) -> Tensor:
     return (x.new_ones(x.shape[1]) if weight is None else weight).reshape(-1, *[1] * (x.dim() - 2))
 
 
+class Options(NamedTuple):
+    ignore_index: int
+    smoothing: float
+    reduction: str
+
+
 class NLLFunction(Function):
     """loss = -weight[label] x[label], where x holds log-probabilities. The mean divides by the sum of those weights.
 
     dx is -weight[label] at the label, and 0 for every other class. Saves the labels.
     """
 
-    needs_float32 = True
-
     @staticmethod
-    def forward(
-        ctx: Context, x: Tensor, labels: Tensor, weight: Tensor | None, ignore_index: int, reduction: str
-    ) -> Tensor:
+    def forward(ctx: Context, x: Tensor, labels: Tensor, weight: Tensor | None, options: Options) -> Tensor:
         ctx.save_for_backward(labels, weight)
-        ctx.shape, ctx.ignore_index, ctx.reduction = x.shape, ignore_index, reduction
-        counted, classes, weights = picks(labels, weight, ignore_index, x.dtype)
-        losses = -weights * x.gather(1, classes.unsqueeze(1)).squeeze(1)
-        return reduced(torch.where(counted, losses, 0.0).contiguous(), reduction, weights.sum())
+        ctx.shape, ctx.options = x.shape, options
+        picked = widen(x.gather(1, (labels * (labels != options.ignore_index)).unsqueeze(1)).squeeze(1))
+        counted, _, weights = picks(labels, widen(weight), options.ignore_index, picked.dtype)
+        losses = torch.where(counted, -weights * picked, 0.0).contiguous()
+        return reduced(losses, options.reduction, weights.sum()).to(x.dtype)
 
     @staticmethod
     def backward(ctx: Context, dloss: Tensor) -> tuple[Tensor | None, ...]:
         labels, weight = ctx.saved_tensors
-        counted, classes, weights = picks(labels, weight, ctx.ignore_index, dloss.dtype)
-        pull = torch.where(counted, weights * unreduced(dloss, ctx.reduction, weights.sum()), 0.0)
-        dx = zeros_for(ctx.shape, pull, classes).scatter_add_(1, classes.unsqueeze(1), -pull.unsqueeze(1))
-        return dx, None, None, None, None
+        counted, classes, weights = picks(labels, widen(weight), ctx.options.ignore_index, widen(dloss).dtype)
+        pull = torch.where(counted, weights * unreduced(dloss, ctx.options.reduction, weights.sum()), 0.0).to(
+            dloss.dtype
+        )
+        return (
+            zeros_for(ctx.shape, pull, classes).scatter_add_(1, classes.unsqueeze(1), -pull.unsqueeze(1)),
+            None,
+            None,
+            None,
+        )
+
+
+def label_losses(x: Tensor, labels: Tensor, weight: Tensor | None, options: Options) -> Tensor:
+    counted, classes, weights = picks(labels, weight, options.ignore_index, x.dtype)
+    peak, total = peak_and_total(x, 1)
+    losses = -weights * shifted(x.gather(1, classes.unsqueeze(1)), peak, total.log()).squeeze(1)
+    if options.smoothing:
+        uniform = -(shifted(x, peak, total.log()) * per_class(weight, x)).mean(1)
+        losses = (1 - options.smoothing) * losses + options.smoothing * uniform
+    return torch.where(counted, losses, 0.0).contiguous()
+
+
+def label_losses_backward(
+    dlosses: Tensor, x: Tensor, labels: Tensor, weight: Tensor | None, options: Options
+) -> Tensor:
+    counted, classes, weights = picks(labels, weight, options.ignore_index, x.dtype)
+    dlosses = torch.where(counted, dlosses, 0.0).unsqueeze(1)
+    q_label = dlosses * weights.unsqueeze(1) * (1 - options.smoothing)
+    peak, total = peak_and_total(x, 1)
+    if options.smoothing:
+        q_uniform = per_class(weight, x) * (options.smoothing / x.shape[1])
+        dx = shifted_exp(x, peak, (q_label + dlosses * q_uniform.sum()) / total) - dlosses * q_uniform
+    else:
+        dx = shifted_exp(x, peak, q_label / total)
+    return dx.scatter_add_(1, classes.unsqueeze(1), -q_label)
+
+
+def total_weight(labels: Tensor, weight: Tensor | None, options: Options) -> Tensor:
+    """What the mean divides by."""
+    counted = labels != options.ignore_index
+    return counted.sum() if weight is None else picks(labels, weight, options.ignore_index, weight.dtype)[2].sum()
 
 
 class CrossEntropyFunction(Function):
-    """loss = -sum(q log(softmax(x))), where q is the one-hot label, smoothed towards uniform and times the class weights.
+    """loss = -sum(q log(softmax(x))), where q is the one-hot label, smoothed towards uniform and times the weights.
 
     The log undoes the softmax's Jacobian, which leaves dx = softmax(x) sum(q) - q. Without weights that is the
     prediction minus the target. Saves x and the labels.
@@ -60,38 +102,36 @@ class CrossEntropyFunction(Function):
     needs_float32 = True
 
     @staticmethod
-    def forward(
-        ctx: Context,
-        x: Tensor,
-        labels: Tensor,
-        weight: Tensor | None,
-        ignore_index: int,
-        smoothing: float,
-        reduction: str,
-    ) -> Tensor:
+    def forward(ctx: Context, x: Tensor, labels: Tensor, weight: Tensor | None, options: Options) -> Tensor:
         ctx.save_for_backward(x, labels, weight)
-        ctx.ignore_index, ctx.smoothing, ctx.reduction = ignore_index, smoothing, reduction
-        counted, classes, weights = picks(labels, weight, ignore_index, x.dtype)
-        peak, total = peak_and_total(x, 1)
-        losses = -weights * shifted(x.gather(1, classes.unsqueeze(1)), peak, total.log()).squeeze(1)
-        if smoothing:
-            uniform = -(shifted(x, peak, total.log()) * per_class(weight, x)).mean(1)
-            losses = (1 - smoothing) * losses + smoothing * uniform
-        return reduced(torch.where(counted, losses, 0.0).contiguous(), reduction, weights.sum())
+        ctx.options = options
+        return reduced(
+            label_losses(x, labels, weight, options), options.reduction, total_weight(labels, weight, options)
+        )
 
     @staticmethod
     def backward(ctx: Context, dloss: Tensor) -> tuple[Tensor | None, ...]:
         x, labels, weight = ctx.saved_tensors
-        counted, classes, weights = picks(labels, weight, ctx.ignore_index, x.dtype)
-        dlosses = torch.where(counted, unreduced(dloss, ctx.reduction, weights.sum()), 0.0).unsqueeze(1)
-        q_label = dlosses * weights.unsqueeze(1) * (1 - ctx.smoothing)
-        peak, total = peak_and_total(x, 1)
-        if ctx.smoothing:
-            q_uniform = per_class(weight, x) * (ctx.smoothing / x.shape[1])
-            dx = shifted_exp(x, peak, (q_label + dlosses * q_uniform.sum()) / total) - dlosses * q_uniform
-        else:
-            dx = shifted_exp(x, peak, q_label / total)
-        return dx.scatter_add_(1, classes.unsqueeze(1), -q_label), None, None, None, None, None
+        dlosses = unreduced(dloss, ctx.options.reduction, total_weight(labels, weight, ctx.options))
+        return label_losses_backward(dlosses, x, labels, weight, ctx.options), None, None, None
+
+
+def smoothed(target: Tensor, options: Options) -> Tensor:
+    return (1 - options.smoothing) * target + options.smoothing / target.shape[1]
+
+
+def soft_losses(x: Tensor, target: Tensor, weight: Tensor | None, options: Options) -> Tensor:
+    return -(per_class(weight, x) * smoothed(target, options) * log_probabilities(x, 1)).sum(1)
+
+
+def soft_losses_backward(
+    dlosses: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, options: Options, needs_dtarget: bool
+) -> tuple[Tensor, Tensor | None]:
+    weights = per_class(weight, x) * (dlosses.unsqueeze(1) if dlosses.dim() else dlosses)
+    q, log_p = weights * smoothed(target, options), log_probabilities(x, 1)
+    return log_p.exp() * q.sum(1, keepdim=True) - q, -(
+        1 - options.smoothing
+    ) * weights * log_p if needs_dtarget else None
 
 
 class SoftCrossEntropyFunction(Function):
@@ -103,24 +143,16 @@ class SoftCrossEntropyFunction(Function):
     needs_float32 = True
 
     @staticmethod
-    def forward(
-        ctx: Context, x: Tensor, target: Tensor, weight: Tensor | None, smoothing: float, reduction: str
-    ) -> Tensor:
+    def forward(ctx: Context, x: Tensor, target: Tensor, weight: Tensor | None, options: Options) -> Tensor:
         ctx.save_for_backward(x, target, weight)
-        ctx.smoothing, ctx.reduction = smoothing, reduction
-        q = per_class(weight, x) * ((1 - smoothing) * target + smoothing / x.shape[1])
-        return reduced(-(q * log_probabilities(x, 1)).sum(1), reduction)
+        ctx.options = options
+        return reduced(soft_losses(x, target, weight, options), options.reduction)
 
     @staticmethod
     def backward(ctx: Context, dloss: Tensor) -> tuple[Tensor | None, ...]:
         x, target, weight = ctx.saved_tensors
-        needs_dx, needs_dtarget = ctx.needs_input_grad[:2]
-        dlosses = unreduced(dloss, ctx.reduction, x.numel() // x.shape[1])
-        weights = per_class(weight, x) * (dlosses.unsqueeze(1) if dlosses.dim() else dlosses)
-        q = weights * ((1 - ctx.smoothing) * target + ctx.smoothing / x.shape[1])
-        log_p = log_probabilities(x, 1)
-        dx = log_p.exp() * q.sum(1, keepdim=True) - q if needs_dx else None
-        return dx, -(1 - ctx.smoothing) * weights * log_p if needs_dtarget else None, None, None, None
+        dlosses = unreduced(dloss, ctx.options.reduction, x.numel() // x.shape[1])
+        return *soft_losses_backward(dlosses, x, target, weight, ctx.options, ctx.needs_input_grad[1]), None, None
 
 
 def valid_options(x: Tensor, weight: Tensor | None, reduction: str) -> bool:
@@ -135,20 +167,12 @@ def valid_labels(x: Tensor, labels: Tensor, ignore_index: int) -> bool:
     return is_integer(ignore_index) and within(labels * (labels != ignore_index), 0, x.shape[1] - 1)
 
 
-def _batched(op: type[Function], x: Tensor, target: Tensor, *options: object) -> Tensor:
-    """One sample on its own runs as a batch of one."""
-    if x.dim() > 1:
-        return apply(op, x, target, *options)
-    return apply(op, x.unsqueeze(0), target.unsqueeze(0), *options).squeeze(0)
-
-
-def _with_labels(
-    op: type[Function], x: Tensor, labels: Tensor, weight: Tensor | None, ignore_index: int, *options: object
-) -> Tensor:
-    pair = (x, labels) if x.dim() > 1 else (x.unsqueeze(0), labels.unsqueeze(0))
-    return (
-        _batched(op, x, labels, weight, ignore_index, *options) if valid_labels(*pair, ignore_index) else NotImplemented
-    )
+def _batched(op: type[Function], x: Tensor, target: Tensor, weight: Tensor | None, options: Options) -> Tensor:
+    if x.dim() == 1:  # one sample on its own runs as a batch of one
+        loss = _batched(op, x.unsqueeze(0), target.unsqueeze(0), weight, options)
+        return loss if loss is NotImplemented else loss.squeeze(0)
+    valid = target.is_floating_point() if target.shape == x.shape else valid_labels(x, target, options.ignore_index)
+    return apply(op, x, target, weight, options) if valid else NotImplemented
 
 
 @twin(F.nll_loss, Autocast.FLOAT32)
@@ -164,7 +188,8 @@ def nll_loss(
     reduction = chosen(size_average, reduce, reduction)
     if not valid_options(input, weight, reduction):
         return NotImplemented
-    return _with_labels(NLLFunction, input, target, weight, ignore_index, reduction)
+    options = Options(ignore_index, 0.0, reduction)
+    return NotImplemented if target.is_floating_point() else _batched(NLLFunction, input, target, weight, options)
 
 
 class NLLLoss(nn.NLLLoss):
@@ -186,11 +211,12 @@ def cross_entropy(
     reduction = chosen(size_average, reduce, reduction)
     if not (valid_options(input, weight, reduction) and 0 <= label_smoothing <= 1):
         return NotImplemented
+    options = Options(ignore_index, label_smoothing, reduction)
     if target.shape != input.shape:
-        return _with_labels(CrossEntropyFunction, input, target, weight, ignore_index, label_smoothing, reduction)
+        return _batched(CrossEntropyFunction, input, target, weight, options)
     if not alike(input, target) or ignore_index >= 0:
         return NotImplemented
-    return _batched(SoftCrossEntropyFunction, input, target, weight, label_smoothing, reduction)
+    return _batched(SoftCrossEntropyFunction, input, target, weight, options)
 
 
 class CrossEntropyLoss(nn.CrossEntropyLoss):

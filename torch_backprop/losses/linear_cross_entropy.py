@@ -3,7 +3,7 @@
 x is (N, features), and `table` is the linear layer's weight, (C, *space, features).
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,9 +13,12 @@ from torch_backprop.core import Autocast, Context, Function, apply, autocasting,
 from torch_backprop.layers.arguments import alike
 from torch_backprop.layers.linear import product, rows
 from torch_backprop.losses.classification import (
-    CrossEntropyFunction,
-    SoftCrossEntropyFunction,
-    picks,
+    Options,
+    label_losses,
+    label_losses_backward,
+    soft_losses,
+    soft_losses_backward,
+    total_weight,
     valid_labels,
     valid_options,
 )
@@ -25,33 +28,17 @@ from torch_backprop.losses.reduction import reduced, unreduced
 LOGITS_ON_CPU, LOGITS_ELSEWHERE, FEWEST_ROWS = 1 << 21, 1 << 25, 128
 
 
-class Options(NamedTuple):
-    ignore_index: int
-    smoothing: float
-    reduction: str
-
-
 def pieces(x: Tensor, table: Tensor) -> list[slice]:
     height = max((LOGITS_ON_CPU if x.is_cpu else LOGITS_ELSEWHERE) // len(rows(table)), FEWEST_ROWS)
     return [slice(top, top + height) for top in range(0, len(x), height)]
 
 
-def losses_of(
-    ctx: Context, x: Tensor, table: Tensor, bias: Any, target: Tensor, weight: Any, options: Options
-) -> Tensor:
-    """Cross-entropy's own forward pass, on these rows' logits."""
-    logits = widen(product(x, rows(table).T, None if bias is None else bias.reshape(-1))).view(-1, *table.shape[:-1])
-    if target.is_floating_point():
-        return SoftCrossEntropyFunction.forward(ctx, logits, widen(target), widen(weight), options.smoothing, "none")
-    return CrossEntropyFunction.forward(
-        ctx, logits, target, widen(weight), options.ignore_index, options.smoothing, "none"
-    )
+def logits_of(x: Tensor, table: Tensor, bias: Tensor | None) -> Tensor:
+    return widen(product(x, rows(table).T, None if bias is None else bias.reshape(-1))).view(-1, *table.shape[:-1])
 
 
-def divisor(x: Tensor, table: Tensor, target: Tensor, weight: Any, options: Options) -> Tensor | int:
-    if target.is_floating_point():
-        return target.numel() // len(table)
-    return picks(target, widen(weight), options.ignore_index, torch.promote_types(x.dtype, torch.float32))[2].sum()
+def divisor(target: Tensor, weight: Tensor | None, options: Options) -> Tensor | int:
+    return target.numel() // target.shape[1] if target.is_floating_point() else total_weight(target, weight, options)
 
 
 class LinearCrossEntropyFunction(Function):
@@ -67,27 +54,28 @@ class LinearCrossEntropyFunction(Function):
     ) -> Tensor:
         ctx.save_for_backward(x, table, bias, target, weight)
         ctx.options = options
+        losses_of = soft_losses if target.is_floating_point() else label_losses
         losses = [
-            losses_of(Context(()), x[piece], table, bias, target[piece], weight, options) for piece in pieces(x, table)
+            losses_of(logits_of(x[piece], table, bias), widen(target[piece]), weight, options)
+            for piece in pieces(x, table)
         ]
-        return reduced(torch.cat(losses), options.reduction, divisor(x, table, target, weight, options))
+        return reduced(torch.cat(losses), options.reduction, divisor(target, weight, options))
 
     @staticmethod
     def backward(ctx: Context, dloss: Tensor) -> tuple[Tensor | None, ...]:
         x, table, bias, target, weight = ctx.saved_tensors
         needs_dx, needs_dtable, needs_dbias, needs_dtarget = ctx.needs_input_grad[:4]
-        dlosses = unreduced(dloss, ctx.options.reduction, divisor(x, table, target, weight, ctx.options))
+        dlosses = unreduced(dloss, ctx.options.reduction, divisor(target, weight, ctx.options))
         dx, dtarget, dtable, dbias = [], [], 0, 0
         for piece in pieces(x, table):
-            inner = Context((True, needs_dtarget))
-            losses = losses_of(inner, x[piece], table, bias, target[piece], weight, ctx.options)
-            dpiece = dlosses[piece] if dlosses.dim() else dlosses.expand(losses.shape)
+            dpiece = dlosses.narrow(0, piece.start, len(x[piece])) if dlosses.dim() else dlosses
+            arguments = dpiece, logits_of(x[piece], table, bias), widen(target[piece]), weight, ctx.options
             if target.is_floating_point():
-                dlogits, dtarget_piece = SoftCrossEntropyFunction.backward(inner, dpiece)[:2]
+                dlogits, dtarget_piece = soft_losses_backward(*arguments, needs_dtarget)
                 dtarget.append(dtarget_piece)
             else:
-                dlogits = CrossEntropyFunction.backward(inner, dpiece)[0]
-            dlogits = dlogits.reshape(len(losses), -1)
+                dlogits = label_losses_backward(*arguments)
+            dlogits = dlogits.reshape(len(dlogits), -1)
             if needs_dx:
                 dx.append(product(dlogits.to(x.dtype), rows(table)))
             if needs_dtable:
@@ -148,7 +136,9 @@ def linear_cross_entropy(
     settings = Options(-100 if ignore_index is None else ignore_index, label_smoothing, reduction)
     soft = target.shape == logits.shape
     if not (
-        ignore_index is None and alike(table, target) if soft else valid_labels(logits, target, settings.ignore_index)
+        ignore_index is None and target.is_floating_point()
+        if soft
+        else valid_labels(logits, target, settings.ignore_index)
     ):
         return NotImplemented
     if not valid_options(logits, weight, reduction):
@@ -156,7 +146,7 @@ def linear_cross_entropy(
 
     def fused(x: Tensor, table: Tensor, bias: Tensor | None) -> Tensor:
         return (
-            apply(LinearCrossEntropyFunction, x, table, bias, target, weight, settings)
+            apply(LinearCrossEntropyFunction, x, table, bias, target, widen(weight), settings)
             if alike(x, table, bias)
             else NotImplemented
         )

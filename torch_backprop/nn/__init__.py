@@ -72,6 +72,7 @@ from torch_backprop.layers.sigmoids import LogSigmoid, Sigmoid, Softsign, Tanh
 from torch_backprop.layers.softmax import LogSoftmax, Softmax, Softmin
 from torch_backprop.layers.transformer import (
     Transformer,
+    TransformerDecoder,
     TransformerDecoderLayer,
     TransformerEncoder,
     TransformerEncoderLayer,
