@@ -1,5 +1,6 @@
 """The ways of running a training step that are compared. Each takes a stock model and returns a function for the loss."""
 
+import contextlib
 import copy
 import warnings
 from collections.abc import Callable
@@ -90,21 +91,26 @@ CONTENDERS = {
 
 
 class Step:
-    """One contender's own copy of a workload."""
+    """One contender's own copy of a workload. `mode` is "train", "eval", "no_grad" or "bfloat16"."""
 
-    def __init__(self, contender: str, model: nn.Module, x: Tensor, targets: Tensor) -> None:
-        self.model = copy.deepcopy(model)
+    def __init__(self, contender: str, model: nn.Module, x: Tensor, targets: Tensor, mode: str) -> None:
+        self.model, self.mode = copy.deepcopy(model).train(mode not in ("eval", "no_grad")), mode
         self.loss = CONTENDERS[contender](self.model, x, targets)
 
     def __call__(self) -> None:
         self.model.zero_grad()
-        self.loss().backward()
+        with {"no_grad": torch.no_grad, "bfloat16": lambda: torch.autocast("cpu")}.get(
+            self.mode, contextlib.nullcontext
+        )():
+            loss = self.loss()
+        if loss.requires_grad:
+            loss.backward()
 
 
-def prepare(contender: str, model: nn.Module, x: Tensor, targets: Tensor) -> Step | None:
+def prepare(contender: str, model: nn.Module, x: Tensor, targets: Tensor, mode: str = "train") -> Step | None:
     """A warmed-up step, or None where this way of running the model does not work in stock PyTorch."""
     try:
-        step = Step(contender, model, x, targets)
+        step = Step(contender, model, x, targets, mode)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             step()

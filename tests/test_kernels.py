@@ -9,13 +9,13 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_backprop as tb
-from tests.helpers import assert_all_near, assert_near, kernels, launches, run
+from tests.helpers import Call, assert_all_near, assert_near, kernels, launches, run
 from torch_backprop.core import pack, unpack
 from torch_backprop.core.packing import Packed
 from torch_backprop.kernels import accelerated, pointwise, registry
@@ -207,7 +207,7 @@ def test_dropout_masks_look_independent():
     )
 
 
-@given(*[st.integers(1, 70)] * 3, st.booleans(), st.booleans(), st.integers(1, 2))
+@given(*[st.sampled_from([1, 2, 7, 16, 33, 100, 300, 600])] * 3, st.booleans(), st.booleans(), st.integers(1, 2))
 def test_product(rows, depth, columns, flip_a, flip_b, gap):
     a = torch.randn(depth, rows).T if flip_a else torch.randn(rows, depth * gap)[:, ::gap]
     b = torch.randn(columns, depth * gap)[:, ::gap].T if flip_b else torch.randn(depth, columns)
@@ -348,3 +348,85 @@ def test_interpolation_modes_of_one_size_do_not_share_a_table():
     x = torch.randn(2, 3, 5, 7)
     for mode in ("nearest-exact", "bilinear", "nearest"):
         assert_near(tb.nn.functional.interpolate(x, (8, 9), mode=mode), F.interpolate(x, (8, 9), mode=mode))
+
+
+@st.composite
+def convolutions(draw):
+    dims, depthwise = draw(st.integers(1, 2)), draw(st.booleans())
+    taps, stride, dilation = ([draw(st.integers(1, most)) for _ in range(dims)] for most in (5, 3, 2))
+    padding, inputs = [draw(st.integers(0, 3)) for _ in range(dims)], draw(channels) + depthwise
+    size = [gap * (each - 1) + draw(st.integers(1, 20)) for each, gap in zip(taps, dilation, strict=True)]
+    options = (
+        inputs,
+        inputs if depthwise else draw(channels),
+        taps,
+        stride,
+        padding,
+        dilation,
+        inputs if depthwise else 1,
+    )
+    x = torch.randn(draw(st.integers(1, 5)), *size, inputs).movedim(-1, 1)
+    return getattr(torch.nn, f"Conv{dims}d")(*options), x.contiguous() if draw(st.booleans()) else x
+
+
+@settings(max_examples=150)
+@given(convolutions())
+def test_direct_and_depthwise_convolution(layer_and_input):
+    layer, x = layer_and_input
+    with launches() as names:
+        got = run(tb.convert(layer), x.requires_grad_(), ours=True)
+    assert sum(name.startswith(("direct", "depthwise", "winograd")) for name in names) == 3
+    assert_all_near(got[:3], run(tb.revert(layer).double(), x.double(), ours=False)[:3])
+
+
+def on_both_paths(module, *inputs):
+    """The kernels' results and names, and the formulas' results in float64."""
+    with launches() as names:
+        torch.manual_seed(0)
+        got = run(module, *inputs, ours=True)
+    with kernels("never"):
+        torch.manual_seed(0)
+        want = run(module.double(), *[x.double() if x.is_floating_point() else x for x in inputs], ours=True)
+    return got, want, set(names)
+
+
+lengths = st.sampled_from([2, 5, 16, 47, 49, 130, 300])
+
+
+@given(
+    lengths,
+    lengths,
+    channels,
+    channels,
+    st.sampled_from(["none", "causal", "added", "boolean"]),
+    st.sampled_from([0, 0.3]),
+)
+def test_attention(queries, keys, width, value_width, masking, rate):
+    q, k, v = (
+        torch.randn(2, queries, 3, width).transpose(1, 2),
+        torch.randn(2, 1, keys, width),
+        torch.randn(3, keys, value_width),
+    )
+    mask = {"added": torch.randn(queries, keys), "boolean": torch.rand(2, 1, 1, keys) < 0.8}.get(masking)
+    attend = tb.nn.functional.scaled_dot_product_attention
+    module = Call(lambda _, *qkv: attend(*qkv, mask, rate, masking == "causal"))
+    got, want, names = on_both_paths(module, *[each.requires_grad_() for each in (q, k, v)])
+    assert {"attention.forward", "attention.backward"} <= names
+    assert_all_near(got, want)
+
+
+@given(
+    st.sampled_from(["RNN", "LSTM", "GRU"]),
+    channels,
+    st.lists(st.integers(1, 6), min_size=1, max_size=15),
+    st.booleans(),
+)
+def test_recurrent(name, hidden, lengths, bias):
+    def forward(model, x):
+        y, last = model.layer(torch.nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False))
+        return y.data, last
+
+    module = Call(forward, layer=getattr(tb.nn, name)(5, hidden + 2, 2, bias=bias, bidirectional=True, dropout=0.2))
+    got, want, names = on_both_paths(module, torch.randn(6, len(lengths), 5, requires_grad=True))
+    assert {"recurrent.forward", "recurrent.recall", "recurrent.backward"} <= names
+    assert_all_near(got, want)

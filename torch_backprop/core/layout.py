@@ -80,6 +80,10 @@ def layout_in(form: torch.memory_format, shape: Sequence[int]) -> Layout:
     return Layout(tuple(shape), _strides(shape, order))
 
 
+def ordered_layout(shape: Sequence[int], outermost_first: Sequence[int]) -> Layout:
+    return Layout(tuple(shape), _strides(shape, outermost_first))
+
+
 def _strides(shape: Sequence[int], outermost_first: Sequence[int]) -> tuple[int, ...]:
     strides, step = [0] * len(shape), 1
     for dim in reversed(outermost_first):

@@ -98,6 +98,10 @@ def hold(holder: Holder, tensor: Tensor) -> None:
     holders.add(weakref.ref(holder, holders.discard))
 
 
+def forget(storage: UntypedStorage) -> None:
+    _contents.pop(storage, None)
+
+
 def contents_of(tensor: Tensor) -> Contents | None:
     """The ledger's entry for this tensor, unless it was written to since."""
     if not private.is_copy_on_write(tensor):
@@ -112,7 +116,7 @@ def watch(tensor: Tensor) -> Contents | None:
     contents = contents_of(tensor)
     if contents is None:
         storage = tensor.untyped_storage()
-        _contents.pop(storage, None)
+        forget(storage)
         if _may_mark(tensor) and mark(tensor):
             contents = _contents[storage] = Contents(tensor)
     return contents

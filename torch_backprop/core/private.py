@@ -153,3 +153,17 @@ def output_padding(layer: Any, x: Tensor, output_size: Any) -> Any:
     """The output padding with which a transposed convolution module gives this output size."""
     dims = len(layer.kernel_size)
     return layer._output_padding(x, output_size, layer.stride, layer.padding, layer.kernel_size, dims, layer.dilation)
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """One for the Python object, and one for each tensor that lies in the storage."""
+    return _C._storage_Use_Count(storage._cdata)
+
+
+def backward_pass_number() -> int:
+    """-1 outside a backward pass."""
+    return _C._current_graph_task_id()
+
+
+def call_after_backward(callback: Any) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_backprop.core import ledger, paths, private, recipes
+from torch_backprop.core import ledger, paths, private, recipes, recycling
 from torch_backprop.core.function import Function
 
 
@@ -25,6 +25,7 @@ class Saved:
         self.tensor: Tensor | None = tensor if tensor.grad_fn is None else tensor.detach()
         self.version = private.version(tensor)
         self.plan: recipes.Plan | None = None
+        self.held = False
 
     def settle(self) -> None:
         """Swap the tensor for its recipe if possible. If not, let other recipes know that it is held."""
@@ -37,7 +38,7 @@ class Saved:
         if self.plan and self.plan.steps:
             self.tensor = None
             return
-        self.plan = None
+        self.plan, self.held = None, True
         ledger.hold(self, tensor)
         if contents:
             contents.recipe = None
@@ -59,6 +60,8 @@ class Saved:
                 f"[{self.tensor.type()} {list(self.tensor.shape)}] is at version {version}; "
                 f"expected version {self.version} instead."
             )
+        if self.held:
+            recycling.offer(self.tensor)
         return self.tensor
 
 

@@ -13,7 +13,7 @@ import torch.utils.checkpoint
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torch_backprop.core import private, replay
+from torch_backprop.core import private, recycling, replay
 
 
 class _Route(NamedTuple):
@@ -89,7 +89,7 @@ def routed(owner: type[torch.nn.Module]) -> Callable[..., Any]:
     def forward(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or isinstance(private.innermost_function_mode(), _Routing):
             return owner.forward(self, *args, **kwargs)
-        with _Routing():
+        with _Routing(), recycling.forward_pass():
             return owner.forward(self, *args, **kwargs)
 
     return forward

@@ -72,19 +72,12 @@ def _fetcher(kinds: str) -> Any:
     return fetch
 
 
-def _each(builder: Any, kind: Any, value: Any) -> list[tuple[Any, Any]]:
-    """A formula's one result or several, as (value, type) pairs."""
-    if isinstance(kind, types.BaseTuple):
-        return list(zip(cgutils.unpack_tuple(builder, value, len(kind)), kind, strict=True))
-    return [(value, kind)]
-
-
 @intrinsic
 def _put(typer: Any, outs: Any, at: Any, count: Any, results: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         at, count = args[1:3]
         for (out, out_type), (value, kind) in zip(
-            _each(builder, outs, args[0]), _each(builder, results, args[3]), strict=True
+            simd.each_of(builder, outs, args[0]), simd.each_of(builder, results, args[3]), strict=True
         ):
             if kind == simd.MASK:
                 word = simd.address(context, builder, out_type, out, builder.udiv(at, simd.index(LANES)), simd.index(1))
@@ -108,7 +101,7 @@ def _plus(typer: Any, sums: Any, results: Any, count: Any) -> Any:
     """Add the first `count` lanes of each result to its sum."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pairs = zip(_each(builder, sums, args[0]), _each(builder, results, args[1]), strict=True)
+        pairs = zip(simd.each_of(builder, sums, args[0]), simd.each_of(builder, results, args[1]), strict=True)
         lanes = simd.lanes_below(builder, args[2])
         added = [builder.select(lanes, builder.fadd(old, value), old) for (old, _), (value, _) in pairs]
         return context.make_tuple(builder, sums, added)
@@ -121,7 +114,7 @@ def _flusher(across_lanes: bool) -> Any:
     def flush(typer: Any, totals: Any, at: Any, count: Any, sums: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
             for (array, kind), (vector, _) in zip(
-                _each(builder, totals, args[0]), _each(builder, sums, args[3]), strict=True
+                simd.each_of(builder, totals, args[0]), simd.each_of(builder, sums, args[3]), strict=True
             ):
                 if across_lanes:
                     cell = simd.address(context, builder, kind, array, args[1], simd.index(1))

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch_backprop.core import paths
 from torch_backprop.core.layout import layout_in, memory_format
 from torch_backprop.kernels import memory
-from torch_backprop.kernels.runtime import Kernel, ceil_div, parts_for, share
+from torch_backprop.kernels.runtime import Kernel, Scratch, ceil_div, parts_for, share
 from torch_backprop.kernels.simd import LANES, Array, copy_transposed, device_function, inlined, load, store
 
 
@@ -50,7 +50,8 @@ def read_run(source: Images, image: int, channel: int, pixel: int, pixels: int, 
     start = image * source.image_step + channel * source.channel_step + pixel * source.pixel_step
     channels = source.channels - channel
     if source.pixel_step == 1:
-        for done in range(0, pixels, LANES):
+        for chunk in range(0, pixels, LANES):
+            done = max(min(chunk, pixels - LANES), 0)  # the last overlaps the one before, to stay whole
             read, written = (channels, pixels - done), (pixels - done, LANES)
             copy_transposed(
                 source.data, start + done, source.channel_step, read, written, panel, at + done * LANES, LANES
@@ -66,7 +67,8 @@ def write_run(target: Images, image: int, channel: int, pixel: int, pixels: int,
     start = image * target.image_step + channel * target.channel_step + pixel * target.pixel_step
     channels = target.channels - channel
     if target.pixel_step == 1:
-        for done in range(0, pixels, LANES):
+        for chunk in range(0, pixels, LANES):
+            done = max(min(chunk, pixels - LANES), 0)  # the last overlaps the one before, to stay whole
             read, written = (pixels - done, LANES), (channels, pixels - done)
             copy_transposed(
                 panel, at + done * LANES, LANES, read, written, target.data, start + done, target.channel_step
@@ -80,6 +82,82 @@ def write_run(target: Images, image: int, channel: int, pixel: int, pixels: int,
 def clear(panel: Array, pixels: int) -> None:
     for at in range(0, pixels * LANES, LANES):
         store(panel, at, LANES, 0.0)
+
+
+class Patch(NamedTuple):
+    """A rectangle of pixels, which may reach outside the image."""
+
+    top: int
+    left: int
+    height: int
+    width: int
+
+
+def patch_scratch(pixels: int) -> Scratch:
+    """A panel for a patch, followed by spare room of the same size."""
+    return Scratch(2 * pixels * LANES)
+
+
+def _patch_mover(move_run: Any, reading: bool) -> Any:
+    @device_function
+    def move_patch(batch: Images, image: int, channel: int, patch: Patch, panel: Array) -> None:
+        """Copy the part of the patch that lies inside the image. The rest of the panel is left as it is."""
+        top, bottom = max(patch.top, 0), min(patch.top + patch.height, batch.pixels // batch.width)
+        left, right = max(patch.left, 0), min(patch.left + patch.width, batch.width)
+        width, corner = right - left, ((top - patch.top) * patch.width + left - patch.left) * LANES
+        if width == patch.width == batch.width:
+            move_run(batch, image, channel, top * width, (bottom - top) * width, panel, corner)
+        elif width == batch.width and width % LANES and batch.pixel_step == 1:
+            # Short rows would leave each transposition partly empty, so they go as one run, by way of the spare room.
+            spare = patch.height * patch.width * LANES
+            if reading:
+                move_run(batch, image, channel, top * width, (bottom - top) * width, panel, spare)
+            for row in range(bottom - top):
+                for column in range(width):
+                    near, far = corner + (row * patch.width + column) * LANES, spare + (row * width + column) * LANES
+                    store(panel, near if reading else far, LANES, load(panel, far if reading else near, LANES))
+            if not reading:
+                move_run(batch, image, channel, top * width, (bottom - top) * width, panel, spare)
+        else:
+            for row in range(top, bottom):
+                move_run(
+                    batch,
+                    image,
+                    channel,
+                    row * batch.width + left,
+                    width,
+                    panel,
+                    corner + (row - top) * patch.width * LANES,
+                )
+
+    return move_patch
+
+
+read_patch, write_patch = _patch_mover(read_run, reading=True), _patch_mover(write_run, reading=False)
+
+
+@inlined
+def with_channels(batch: Images, channels: int) -> Images:
+    return Images(
+        batch.data,
+        batch.count,
+        channels,
+        batch.pixels,
+        batch.width,
+        batch.image_step,
+        batch.channel_step,
+        batch.pixel_step,
+    )
+
+
+def filters_of(weight: Tensor) -> Images:
+    """Contiguous filters as a batch, with an image for each input channel and a channel for each output."""
+    outputs, inputs, height, width = weight.shape
+    return Images(weight, inputs, outputs, height * width, width, height * width, inputs * height * width, 1)
+
+
+def summed_over_groups(partial: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return partial if len(partial) == shape[0] else partial.view(-1, *shape).sum(0)
 
 
 # ---- For kernels that treat each channel alone, and take one whole image of 16 channels at a time

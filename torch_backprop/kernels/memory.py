@@ -1,31 +1,30 @@
-"""Fresh memory for kernels. Faulting it in costs more than the arithmetic, so large blocks ask for huge pages."""
-
-import ctypes
-import mmap
+"""Memory for kernels' results and scratch space, recycled within a pass where it is large."""
 
 import torch
 from torch import Tensor
 
+from torch_backprop.core import recycling
 from torch_backprop.core.layout import Layout
 
-_HUGE_PAGE = 2 << 20
-_ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)  # Linux only
-if _ADVICE is not None:
-    _madvise = ctypes.CDLL(None).madvise
-    _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
-
-def empty(layout: Layout, dtype: torch.dtype = torch.float32) -> Tensor:
+def empty(layout: Layout, dtype: torch.dtype = torch.float32, brief: bool = False) -> Tensor:
+    """A `brief` tensor is gone by the end of its op, so it may borrow a storage that is too large."""
+    size = layout.elements * dtype.itemsize
+    recycler = recycling.current_bin() if size >= recycling.SMALLEST_BYTES else None
+    if recycler is not None and (storage := recycler.take(size, not brief)) is not None:
+        return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, *layout)
     tensor = torch.empty_strided(*layout, dtype=dtype, device="cpu")
-    if _ADVICE is not None and tensor.nbytes >= 2 * _HUGE_PAGE:
-        start = tensor.data_ptr()
-        first_page = start + -start % mmap.PAGESIZE
-        _madvise(first_page, (start + tensor.nbytes - first_page) // mmap.PAGESIZE * mmap.PAGESIZE, _ADVICE)
+    if recycler is not None:
+        recycler.add(tensor)
     return tensor
 
 
 def flat(elements: int, dtype: torch.dtype = torch.float32) -> Tensor:
     return empty(Layout((elements,), (1,)), dtype)
+
+
+def scratch(size: int) -> Tensor:
+    return empty(Layout((size,), (1,)), torch.uint8, brief=True)
 
 
 def conforming(tensor: Tensor, layout: Layout) -> Tensor:

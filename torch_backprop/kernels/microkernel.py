@@ -1,23 +1,54 @@
-"""The matrix product inside Winograd convolution, whose operands never leave the cache. No library call is that small."""
+"""The matrix product inside our kernels, on operands that stay in the cache. No library call is that small.
 
-from typing import Any
+The left operand is read in place, with any strides. The right one is first packed into panels of `PANEL` columns.
+"""
+
+from typing import Any, NamedTuple
 
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from torch_backprop.kernels import simd
-from torch_backprop.kernels.simd import LANES, Array, device_function
+from torch_backprop.kernels.runtime import Scratch
+from torch_backprop.kernels.simd import LANES, Array, copy_transposed, device_function, load, store
 
 # A block of the result stays in registers: 6 rows by 4 vectors with AVX-512, and by 1 vector otherwise.
 PANEL = LANES * (4 if simd.AVX512 else 1)
+_DEPTH = 256  # this much of a panel serves every row before the next is touched
+
+
+class Matrix(NamedTuple):
+    """Element (i, j) is data[start + i * row_step + j * column_step]."""
+
+    data: Any
+    start: int
+    row_step: int
+    column_step: int
+
+
+class Packed(NamedTuple):
+    """Element (i, j) is data[start + j // PANEL * panel_step + i * PANEL + j % PANEL]."""
+
+    data: Any
+    start: int
+    panel_step: int
+
+
+@intrinsic
+def _address(typer: Any, array: Any, at: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data = context.make_array(array)(context, builder, args[0]).data
+        return builder.ptrtoint(builder.gep(data, [args[1]]), context.get_value_type(types.intp))
+
+    return types.intp(array, types.intp), generate
 
 
 def _register_block(rows: int, vectors: int) -> Any:
     @intrinsic
     def block(typer: Any, a: Any, b: Any, c: Any, places: Any, depth: Any, accumulate: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            a_at, row_step, depth_step, b_at, c_at = cgutils.unpack_tuple(builder, args[3])
+            a_at, row_step, depth_step, b_at, c_at, c_step, ahead, pace = cgutils.unpack_tuple(builder, args[3])
             index, floats = simd.index, context.get_value_type(simd.FLOATS)
 
             def vector_at(slot: int, start: Any, offset: int) -> Any:
@@ -25,21 +56,23 @@ def _register_block(rows: int, vectors: int) -> Any:
                 pointer = simd.address(context, builder, signature.args[slot], args[slot], at, index(LANES))
                 return builder.bitcast(pointer, floats.as_pointer())
 
+            def along(start: Any, count: Any, step: Any) -> Any:
+                return builder.add(start, builder.mul(count, step))
+
             cells = [(row, vector) for row in range(rows) for vector in range(vectors)]
             sums = {cell: cgutils.alloca_once_value(builder, floats(None)) for cell in cells}
             with cgutils.for_range(builder, args[4]) as loop:
-                b_row = builder.add(b_at, builder.mul(loop.index, index(PANEL)))
-                a_column = builder.add(a_at, builder.mul(loop.index, depth_step))
+                simd.prefetch(builder, along(ahead, loop.index, pace))
+                b_row, a_column = along(b_at, loop.index, index(PANEL)), along(a_at, loop.index, depth_step)
                 right = [builder.load(vector_at(1, b_row, vector * LANES), align=4) for vector in range(vectors)]
                 for row in range(rows):
-                    at = builder.add(a_column, builder.mul(index(row), row_step))
-                    left = simd.broadcast(
-                        builder, builder.load(simd.address(context, builder, a, args[0], at, index(1)))
-                    )
+                    left = simd.load_repeated(context, builder, a, args[0], along(a_column, index(row), row_step))
                     for vector in range(vectors):
                         terms = [left, right[vector], builder.load(sums[row, vector])]
                         builder.store(simd.call_llvm(builder, "fmuladd.v16f32", floats, terms), sums[row, vector])
-            targets = {(row, vector): vector_at(2, c_at, row * PANEL + vector * LANES) for row, vector in cells}
+            targets = {
+                (row, vector): vector_at(2, along(c_at, index(row), c_step), vector * LANES) for row, vector in cells
+            }
             with builder.if_then(args[5]):
                 for cell in cells:
                     builder.store(
@@ -48,52 +81,104 @@ def _register_block(rows: int, vectors: int) -> Any:
             for cell in cells:
                 builder.store(builder.load(sums[cell]), targets[cell], align=4)
 
-        return types.void(a, b, c, types.UniTuple(types.intp, 5), types.intp, types.boolean), generate
+        return types.void(a, b, c, types.UniTuple(types.intp, 8), types.intp, types.boolean), generate
 
     return block
 
 
 def _strip(vectors: int) -> Any:
-    six, four, two = (_register_block(rows, vectors) for rows in (6, 4, 2))
+    six, four, two, one = (_register_block(rows, vectors) for rows in (6, 4, 2, 1))
 
     @device_function
-    def strip(a: Array, b: Array, c: Array, places: Any, rows: int, depth: int, accumulate: bool) -> None:
-        a_at, row_step, depth_step, b_at, c_at = places
-        row = 0
+    def strip(a: Matrix, b: Array, b_at: int, c: Matrix, rows: int, depth: int, accumulate: bool) -> None:
+        # While it multiplies, a block prefetches what comes next of whichever is larger: b, or the sums in c.
+        row, streams_c = 0, rows > 2 * depth and c.row_step == PANEL
+        ahead = _address(b, b_at + depth * PANEL)
+        pace = 4 * PANEL * 8 // depth if streams_c else min(4 * PANEL // (rows // 6 + 1) + 1, 64)
         while row < rows:
-            here, left = (a_at + row * row_step, row_step, depth_step, b_at, c_at + row * PANEL), rows - row
-            if left > 8 or 4 < left <= 6:  # eight rows go as four and four
-                six(a, b, c, here, depth, accumulate)
+            c_at, left = c.start + row * c.row_step, rows - row
+            if streams_c:
+                ahead = _address(c.data, c_at + 6 * PANEL)
+            here = (a.start + row * a.row_step, a.row_step, a.column_step, b_at, c_at, c.row_step, ahead, pace)
+            ahead += depth * pace
+            if left > 8 or 6 <= left <= 7:  # eight rows go as four and four
+                six(a.data, b, c.data, here, depth, accumulate)
                 row += 6
-            elif left > 2:
-                four(a, b, c, here, depth, accumulate)
+            elif left >= 4:
+                four(a.data, b, c.data, here, depth, accumulate)
                 row += 4
-            else:
-                two(a, b, c, here, depth, accumulate)
+            elif left >= 2:
+                two(a.data, b, c.data, here, depth, accumulate)
                 row += 2
+            else:
+                one(a.data, b, c.data, here, depth, accumulate)
+                row += 1
 
     return strip
 
 
-_HALF = max(PANEL // 2, LANES)
 _narrow = _strip(1)
 _half, _whole = (_strip(2), _strip(4)) if simd.AVX512 else (_narrow, _narrow)
 
 
 @device_function
-def multiply(a: Array, b: Array, c: Array, places: Any, rows: int, depth: int, columns: int, accumulate: bool) -> None:
-    """c = a @ b, or c += a @ b, with `rows` rounded up to an even number and `columns` to whole vectors.
+def multiply(a: Matrix, b: Packed, c: Matrix, rows: int, depth: int, columns: int, accumulate: bool) -> None:
+    """c = a @ b, or c += a @ b. The rows of c are contiguous, with room for `columns` rounded up to whole vectors."""
+    column = 0
+    while column < columns:
+        left = columns - column
+        width = PANEL if left > PANEL - LANES else 2 * LANES if left > LANES else LANES
+        target = Matrix(c.data, c.start + column, c.row_step, 1)
+        for done in range(0, depth, _DEPTH):
+            source = Matrix(a.data, a.start + done * a.column_step, a.row_step, a.column_step)
+            b_at = b.start + column // PANEL * b.panel_step + done * PANEL + column % PANEL
+            arguments = (source, b.data, b_at, target, rows, min(depth - done, _DEPTH), accumulate or done > 0)
+            if width == PANEL:
+                _whole(*arguments)
+            elif width > LANES:
+                _half(*arguments)
+            else:
+                _narrow(*arguments)
+        column += width
 
-    `places` is (start of a, its step between rows, its step along the depth, start of b, start of c). The rows of b and
-    c are `PANEL` apart.
-    """
-    a_at, row_step, depth_step, b_at, c_at = places
-    if columns > PANEL - LANES:
-        _whole(a, b, c, places, rows, depth, accumulate)
-        return
-    done = 0
-    if columns > LANES:
-        _half(a, b, c, places, rows, depth, accumulate)
-        done = _HALF
-    if columns > done:
-        _narrow(a, b, c, (a_at, row_step, depth_step, b_at + done, c_at + done), rows, depth, accumulate)
+
+@device_function
+def pack(b: Matrix, depth: int, columns: int, room: Array) -> Packed:
+    """One of b's two steps must be 1. `room` needs `packed_size(depth, columns)` elements."""
+    if b.column_step == 1:
+        for row in range(depth):
+            for column in range(0, columns, LANES):
+                at = (column // PANEL * depth + row) * PANEL + column % PANEL
+                store(room, at, LANES, load(b.data, b.start + row * b.row_step + column, columns - column))
+    else:
+        for column in range(0, columns, LANES):
+            for row in range(0, depth, LANES):
+                at, source = (
+                    (column // PANEL * depth + row) * PANEL + column % PANEL,
+                    b.start + column * b.column_step + row,
+                )
+                read, written = (columns - column, depth - row), (depth - row, LANES)
+                copy_transposed(b.data, source, b.column_step, read, written, room, at, PANEL)
+    return Packed(room, 0, depth * PANEL)
+
+
+@device_function
+def copy_rows(source: Matrix, target: Matrix, rows: int, columns: int, factor: float) -> None:
+    """target = factor * source, for contiguous rows."""
+    for row in range(rows):
+        for column in range(0, columns, LANES):
+            value = load(source.data, source.start + row * source.row_step + column, columns - column)
+            store(target.data, target.start + row * target.row_step + column, columns - column, factor * value)
+
+
+def packed_size(depth: int, columns: int) -> int:
+    return depth * -(-columns // PANEL) * PANEL
+
+
+def row_length(columns: int) -> int:
+    """For a scratch matrix: whole vectors, and an odd number of them, so that its rows spread over the cache."""
+    return (-(-columns // LANES) | 1) * LANES
+
+
+def scratch_matrix(rows: int, columns: int) -> Matrix:
+    return Matrix(Scratch(rows * row_length(columns)), 0, row_length(columns), 1)

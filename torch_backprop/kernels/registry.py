@@ -20,12 +20,17 @@ R = TypeVar("R")
 
 # formula: (kernel, fingerprint of the formula that the kernel was tested against)
 KERNELS = {
-    "product": ("onednn.product", "e03d6d46"),
-    "convolve": ("winograd.convolve", "61b959cf"),
-    "convolve_transposed": ("winograd.convolve_transposed", "bd49c0d7"),
-    "weight_gradient": ("winograd.weight_gradient", "d28e08c5"),
+    "product": ("products.product", "e03d6d46"),
+    "convolve": ("convolution.convolve", "61b959cf"),
+    "convolve_transposed": ("convolution.convolve_transposed", "bd49c0d7"),
+    "weight_gradient": ("convolution.weight_gradient", "d28e08c5"),
     "window_maxima": ("pooling.window_maxima", "6511d05b"),
     "route_to_maxima": ("pooling.route_to_maxima", "2f899b87"),
+    "attend": ("attention.attend", "6c8caf9a"),
+    "attend_backward": ("attention.attend_backward", "efc49ac3"),
+    "run_forward": ("recurrent.run_forward", "701a1550"),
+    "recall": ("recurrent.recall", "023cb2d4"),
+    "run_backward": ("recurrent.run_backward", "a5c1ecca"),
     "resample": ("resampling.resample", "d9896ffa"),
     "resample_adjoint": ("resampling.resample_adjoint", "13ce9c21"),
 }

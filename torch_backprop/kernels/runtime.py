@@ -204,7 +204,7 @@ class Launch:
         for slot, word in zip(encoding.blanks, blanks, strict=True):
             words[slot] = word
         if encoding.scratch:
-            scratch = memory.flat(encoding.scratch_bytes, torch.uint8)
+            scratch = memory.scratch(encoding.scratch_bytes)
             for slot, offset in encoding.scratch:
                 words[slot] = scratch.data_ptr() + offset
         with private.profiler_range(self._label):

@@ -4,7 +4,9 @@ LLVM splits a vector over as many registers as the host needs: one with AVX-512,
 """
 
 import operator
+import uuid
 from collections.abc import Callable
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numba
@@ -34,7 +36,13 @@ _SUFFIXES = {"float": "f32", "double": "f64"}
 def device_function(function: F, inline: bool = False) -> F:
     """Compile a function that only kernels call. It cannot allocate, which spares it all reference counting."""
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy", "_nrt": False}
-    return numba.njit(function, forceinline=inline, **options)
+    # Numba names a symbol after the function and a counter. Closures share a name, and cached kernels come from other
+    # processes with other counts, so the linker could take one function for another.
+    unique = FunctionType(
+        function.__code__, function.__globals__, function.__name__, function.__defaults__, function.__closure__
+    )
+    unique.__qualname__ = f"{function.__name__}_{uuid.uuid4().hex[:12]}"
+    return numba.njit(unique, forceinline=inline, **options)
 
 
 def inlined(function: F) -> F:
@@ -174,11 +182,30 @@ def load_repeated(context: Any, builder: Any, kind: Any, array: Any, at: Any) ->
     return broadcast(builder, value)
 
 
-def sum_of_lanes(builder: Any, vector: Any) -> Any:
-    add = builder.fadd if vector.type.element == _FLOAT else builder.add
+def prefetch(builder: Any, address: Any) -> None:
+    """Ask for a line to be brought into the level 2 cache. A wrong address is harmless."""
+    call_llvm(
+        builder, "prefetch.p0", ir.VoidType(), [builder.inttoptr(address, _INT.as_pointer()), _INT(0), _INT(2), _INT(1)]
+    )
+
+
+def each_of(builder: Any, kind: Any, value: Any) -> list[tuple[Any, Any]]:
+    """A tuple's items, or the one value, as (value, type) pairs."""
+    if isinstance(kind, types.BaseTuple):
+        return list(zip(cgutils.unpack_tuple(builder, value, len(kind)), kind, strict=True))
+    return [(value, kind)]
+
+
+def _across_lanes(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
     for half in (8, 4, 2, 1):
-        vector = add(vector, builder.shuffle_vector(vector, vector, lane_numbers(lane ^ half for lane in range(LANES))))
+        vector = combine(
+            vector, builder.shuffle_vector(vector, vector, lane_numbers(lane ^ half for lane in range(LANES)))
+        )
     return builder.extract_element(vector, _INT(0))
+
+
+def sum_of_lanes(builder: Any, vector: Any) -> Any:
+    return _across_lanes(builder, vector, builder.fadd if vector.type.element == _FLOAT else builder.add)
 
 
 def converted(context: Any, builder: Any, value: Any, kind: Any, target: VectorType) -> Any:
@@ -331,6 +358,14 @@ def lane_sum(typer: Any, vector: Any) -> Any:
     return vector.element(vector), lambda context, builder, _, args: sum_of_lanes(builder, args[0])
 
 
+@intrinsic
+def lane_max(typer: Any, vector: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _across_lanes(builder, args[0], lambda a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
+
+    return types.float32(FLOATS), generate
+
+
 def llvm_function(name: str) -> Any:
     """One of LLVM's elementwise functions of floats, such as "sqrt"."""
 
@@ -345,34 +380,75 @@ def llvm_function(name: str) -> Any:
     return function
 
 
+def load_each(vectors: int) -> Any:
+    """A function that loads a tuple of this many vectors, `step` apart."""
+
+    @intrinsic
+    def load_tuple(typer: Any, array: Any, at: Any, step: Any, count: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            starts = [builder.add(args[1], builder.mul(args[2], index(place))) for place in range(vectors)]
+            loaded = [load_floats(context, builder, array, args[0], start, args[3]) for start in starts]
+            return context.make_tuple(builder, signature.return_type, loaded)
+
+        return types.UniTuple(FLOATS, vectors)(array, *[types.intp] * 3), generate
+
+    return load_tuple
+
+
 @intrinsic
-def copy_transposed(
-    typer: Any, source: Any, at: Any, step: Any, read: Any, written: Any, target: Any, target_at: Any, target_step: Any
-) -> Any:
-    """Transpose up to 16 x 16 elements. `read` and `written` are each (rows, lanes); what is not read is zero."""
-
+def store_each(typer: Any, array: Any, at: Any, step: Any, count: Any, vectors: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        source_array, start, stride, (rows, lanes_in), (columns, lanes_out), target_array, out_start, out_stride = (
-            cgutils.unpack_tuple(builder, arg) if slot in (3, 4) else arg for slot, arg in enumerate(args)
-        )
+        for place, pair in enumerate(each_of(builder, vectors, args[4])):
+            start = builder.add(args[1], builder.mul(args[2], index(place)))
+            store_floats(context, builder, array, args[0], start, args[3], converted(context, builder, *pair, FLOATS))
 
-        def place(start: Any, stride: Any, line: int, lines: Any, lanes: Any) -> tuple[Any, Any]:
-            count = builder.select(builder.icmp_signed("<", index(line), lines), lanes, index(0))
-            return builder.add(start, builder.mul(stride, index(line))), count
+    return types.void(array, *[types.intp] * 3, vectors), generate
 
-        vectors = [
-            load_floats(context, builder, source, source_array, *place(start, stride, row, rows, lanes_in))
-            for row in range(LANES)
-        ]
-        for size in (1, 2, 4, 8):  # swap the off-diagonal blocks of each size
-            low = lane_numbers(lane - size + LANES if lane & size else lane for lane in range(LANES))
-            high = lane_numbers(lane + LANES if lane & size else lane + size for lane in range(LANES))
-            for row in (row for row in range(LANES) if not row & size):
-                pair = vectors[row], vectors[row + size]
-                vectors[row], vectors[row + size] = (builder.shuffle_vector(*pair, lanes) for lanes in (low, high))
-        for column, vector in enumerate(vectors):
-            where_to = place(out_start, out_stride, column, columns, lanes_out)
-            store_floats(context, builder, target, target_array, *where_to, vector)
 
-    size, pair = types.intp, types.UniTuple(types.intp, 2)
-    return types.void(source, size, size, pair, pair, target, size, size), generate
+def _transposer(whole: bool) -> Any:
+    @intrinsic
+    def transpose(typer: Any, source: Any, target: Any, reading: Any, writing: Any) -> Any:
+        """`reading` and `writing` are each (start, step, rows, lanes)."""
+
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            def place(slot: int, line: int) -> tuple[Any, ...]:
+                start, step, lines, lanes = cgutils.unpack_tuple(builder, args[slot + 2])
+                count = builder.select(builder.icmp_signed("<", index(line), lines), lanes, index(0))
+                at = builder.add(start, builder.mul(step, index(line)))
+                return context, builder, signature.args[slot], args[slot], at, index(LANES) if whole else count
+
+            vectors = [load_floats(*place(0, row)) for row in range(LANES)]
+            for size in (1, 2, 4, 8):  # swap the off-diagonal blocks of each size
+                low = lane_numbers(lane - size + LANES if lane & size else lane for lane in range(LANES))
+                high = lane_numbers(lane + LANES if lane & size else lane + size for lane in range(LANES))
+                for row in (row for row in range(LANES) if not row & size):
+                    pair = vectors[row], vectors[row + size]
+                    vectors[row], vectors[row + size] = (builder.shuffle_vector(*pair, lanes) for lanes in (low, high))
+            for column, vector in enumerate(vectors):
+                store_floats(*place(1, column), vector)
+
+        return types.void(source, target, *[types.UniTuple(types.intp, 4)] * 2), generate
+
+    return transpose
+
+
+_transpose_whole, _transpose_part = _transposer(whole=True), _transposer(whole=False)
+
+
+@inlined
+def copy_transposed(
+    source: Array,
+    at: int,
+    step: int,
+    read: tuple[int, int],
+    written: tuple[int, int],
+    target: Array,
+    to: int,
+    to_step: int,
+) -> None:
+    """Transpose up to 16 x 16 elements. `read` and `written` are each (rows, lanes). What is not read is zero."""
+    reading, writing = (at, step, read[0], read[1]), (to, to_step, written[0], written[1])
+    if min(read[0], read[1], written[0], written[1]) >= LANES:
+        _transpose_whole(source, target, reading, writing)
+    else:
+        _transpose_part(source, target, reading, writing)

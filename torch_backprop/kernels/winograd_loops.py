@@ -1,16 +1,25 @@
 """The loops of Winograd convolution.
 
-A thread takes a block of tiles small enough to stay in its cache, transforms it, does 36 matrix products over the
-channels, and transforms back. Work is split by blocks and by slices of the output channels, so threads share nothing.
+A thread takes a block of tiles, transforms it, does 36 matrix products over the channels, and transforms back.
 """
 
 from typing import Any, NamedTuple
 
 from torch_backprop.kernels import simd
-from torch_backprop.kernels.images import Images, clear, read_run, write_run
-from torch_backprop.kernels.microkernel import PANEL, multiply
-from torch_backprop.kernels.runtime import Kernel, ceil_div, share
-from torch_backprop.kernels.simd import LANES, Array, device_function, inlined, load, store
+from torch_backprop.kernels.blocks import Block, Schedule, block_at, task_at
+from torch_backprop.kernels.images import (
+    Images,
+    Patch,
+    clear,
+    read_patch,
+    read_run,
+    with_channels,
+    write_patch,
+    write_run,
+)
+from torch_backprop.kernels.microkernel import PANEL, Matrix, Packed, multiply
+from torch_backprop.kernels.runtime import Kernel, share
+from torch_backprop.kernels.simd import LANES, Array, Vector, device_function, inlined, load
 from torch_backprop.kernels.winograd_transforms import (
     recover_filter,
     recover_tile,
@@ -31,41 +40,6 @@ class Matrices(NamedTuple):
     panel_step: int
 
 
-class Schedule(NamedTuple):
-    """How the tiles (images x rows x columns) are cut into blocks, and the blocks and channels into tasks."""
-
-    images: int
-    rows: int
-    columns: int
-    block_images: int
-    block_rows: int
-    block_columns: int
-    blocks: int
-    groups: int  # of blocks
-    slices: int  # of output channels
-    slice_width: int
-    top_padding: int
-    left_padding: int
-
-
-class Block(NamedTuple):
-    image: int
-    images: int
-    row: int
-    rows: int
-    column: int
-    columns: int
-
-
-@device_function
-def _block(plan: Schedule, number: int) -> Block:
-    across, down = ceil_div(plan.columns, plan.block_columns), ceil_div(plan.rows, plan.block_rows)
-    image = number // (across * down) * plan.block_images
-    row, column = number // across % down * plan.block_rows, number % across * plan.block_columns
-    images, rows = min(plan.block_images, plan.images - image), min(plan.block_rows, plan.rows - row)
-    return Block(image, images, row, rows, column, min(plan.block_columns, plan.columns - column))
-
-
 @inlined
 def _place(matrices: Matrices, row: int, column: int) -> tuple[int, int, int]:
     """Where the 6x6 transformed values of one row and 16 columns lie."""
@@ -73,25 +47,26 @@ def _place(matrices: Matrices, row: int, column: int) -> tuple[int, int, int]:
     return start, 6 * matrices.point_step, matrices.point_step
 
 
+@inlined
+def _is_finite(check: Vector) -> bool:
+    return simd.mask_bits(check - check != 0.0) == 0
+
+
 def _tile_reader(transform: Any, overlap: int) -> Any:
     @device_function
     def read_tiles(
-        source: Images, block: Block, padding: tuple[int, int], channels: tuple[int, int], panel: Array, out: Matrices
+        source: Images, block: Block, padding: tuple[int, int], start: int, stop: int, panel: Array, out: Matrices
     ) -> None:
-        """Transform a block's tiles into the rows of `out`."""
-        top, left = block.row * TILE - padding[0], block.column * TILE - padding[1]
+        """Transform channels `start` to `stop` of a block's tiles into the rows of `out`."""
         height, width = block.rows * TILE + overlap, block.columns * TILE + overlap
-        first, last = max(left, 0), min(left + width, source.width)
-        inside = range(max(top, 0), min(top + height, source.pixels // source.width))
+        patch = Patch(block.row * TILE - padding[0], block.column * TILE - padding[1], height, width)
         clear(panel, height * width)
         for image in range(block.images):
-            for channel in range(channels[0], channels[1], LANES):
-                for y in inside:
-                    at = ((y - top) * width + first - left) * LANES
-                    read_run(source, block.image + image, channel, y * source.width + first, last - first, panel, at)
+            for channel in range(start, stop, LANES):
+                read_patch(source, block.image + image, channel, patch, panel)
                 for row in range(block.rows):
                     for column in range(block.columns):
-                        place = _place(out, (image * block.rows + row) * block.columns + column, channel - channels[0])
+                        place = _place(out, (image * block.rows + row) * block.columns + column, channel - start)
                         transform(panel, ((row * width + column) * TILE * LANES, width * LANES, LANES), out.data, place)
 
     return read_tiles
@@ -104,26 +79,18 @@ _read_gradients = _tile_reader(transform_gradient, 0)
 @device_function
 def _write_tiles(y: Images, block: Block, start: int, stop: int, bias: Array, panel: Array, products: Matrices) -> bool:
     """Transform channels `start` to `stop` of a block back. False if a value is not finite."""
-    top, left, width = block.row * TILE, block.column * TILE, block.columns * TILE
-    rows, columns = min(block.rows * TILE, y.pixels // y.width - top), min(width, y.width - left)
-    broken = simd.first_lanes(0)
+    patch = Patch(block.row * TILE, block.column * TILE, block.rows * TILE, block.columns * TILE)
+    check = simd.splat(0.0)
     for image in range(block.images):
         for channel in range(start, stop, LANES):
+            shift = load(bias, channel, len(bias) - channel)
             for row in range(block.rows):
                 for column in range(block.columns):
                     place = _place(products, (image * block.rows + row) * block.columns + column, channel - start)
-                    recover_tile(
-                        products.data, place, panel, ((row * width + column) * TILE * LANES, width * LANES, LANES)
-                    )
-            shift = load(bias, channel, len(bias) - channel)
-            for row in range(rows):
-                for at in range(row * width * LANES, (row * width + columns) * LANES, LANES):
-                    value = load(panel, at, LANES) + shift
-                    store(panel, at, LANES, value)
-                    broken |= value - value != 0.0
-                pixel = (top + row) * y.width + left
-                write_run(y, block.image + image, channel, pixel, columns, panel, row * width * LANES)
-    return simd.mask_bits(broken) == 0
+                    target = ((row * patch.width + column) * TILE * LANES, patch.width * LANES, LANES)
+                    check += recover_tile(products.data, place, panel, target, shift)
+            write_patch(y, block.image + image, channel, patch, panel)
+    return _is_finite(check)
 
 
 @device_function
@@ -133,17 +100,20 @@ def _read_filters(weight: Images, flip: bool, start: int, stop: int, panel: Arra
     False if a quarter of some filter is zeros or round numbers, as in an identity, pruned or Sobel filter. Direct
     convolution gives those exact zeros and ties on inputs that differ, which nothing here can reproduce.
     """
-    place = (8 * LANES, -3 * LANES, -LANES) if flip else (0, 3 * LANES, LANES)
+    together = LANES if weight.image_step == 9 else 1  # consecutive images then read as one long one
     for channel in range(start, stop, LANES):
-        round_numbers, nonzero = simd.splat(0.0), simd.first_lanes(0)
+        round_numbers, nonzero = simd.splat(0.0), simd.count_from(0) & 0
         for row in range(weight.count):
-            read_run(weight, row, channel, 0, 9, panel, 0)
+            at = row % together * 9 * LANES
+            if at == 0:
+                read_run(weight, row, channel, 0, 9 * min(together, weight.count - row), panel, 0)
+            place = (at + 8 * LANES, -3 * LANES, -LANES) if flip else (at, 3 * LANES, LANES)
             transform_filter(panel, place, out.data, _place(out, row, channel - start))
             for tap in range(9):
-                value = load(panel, tap * LANES, LANES)
-                round_numbers += simd.reinterpreted(value) & 0xFFFFF == 0
-                nonzero |= value != 0.0
-        if simd.mask_bits(nonzero & (4 * round_numbers >= 9 * weight.count)):
+                bits = simd.reinterpreted(load(panel, at + tap * LANES, LANES))
+                round_numbers += bits & 0xFFFFF == 0
+                nonzero |= bits << 1
+        if simd.mask_bits((nonzero != 0) & (4 * round_numbers >= 9 * weight.count)):
             return False
     return True
 
@@ -157,6 +127,7 @@ def convolve(
     flip: int,
     bias: Array,
     y: Images,
+    padding: tuple[int, int],
     plan: Schedule,
     panel: Array,
     filters: Matrices,
@@ -164,24 +135,30 @@ def convolve(
     products: Matrices,
     declined: Array,
 ) -> None:
-    for task in range(*share(plan.slices * plan.groups, part, parts)):
-        start = task // plan.groups * plan.slice_width
-        stop = min(start + plan.slice_width, y.channels)
+    for job in range(*share(plan.slices * plan.groups, part, parts)):
+        start, stop, _, first, last = task_at(plan, job, y.channels)
         if not _read_filters(weight, flip != 0, start, stop, panel, filters):
             declined[0] = 1
             return
-        for number in range(*share(plan.blocks, task % plan.groups, plan.groups)):
-            block = _block(plan, number)
+        for number in range(first, last):
+            block = block_at(plan, number)
             tiles = block.images * block.rows * block.columns
-            _read_patches(x, block, (plan.top_padding, plan.left_padding), (0, x.channels), panel, patches)
+            _read_patches(x, block, padding, 0, x.channels, panel, patches)
             for channel in range(start, stop, PANEL):
+                width = min(PANEL, stop - channel)
                 for point in range(POINTS):
-                    filters_at = (channel - start) // PANEL * filters.panel_step + point * filters.point_step
-                    places = (point * patches.point_step, patches.row_step, 1, filters_at, point * products.point_step)
+                    a = Matrix(patches.data, point * patches.point_step, patches.row_step, 1)
+                    b = Packed(filters.data, _place(filters, 0, channel - start)[0] + point * filters.point_step, 0)
                     multiply(
-                        patches.data, filters.data, products.data, places, tiles, x.channels, stop - channel, False
+                        a,
+                        b,
+                        Matrix(products.data, point * products.point_step, PANEL, 1),
+                        tiles,
+                        x.channels,
+                        width,
+                        False,
                     )
-                if not _write_tiles(y, block, channel, min(channel + PANEL, stop), bias, panel, products):
+                if not _write_tiles(y, block, channel, channel + width, bias, panel, products):
                     declined[0] = 1
                     return
 
@@ -193,6 +170,7 @@ def correlate(
     x: Images,
     dy: Images,
     dweight: Images,
+    padding: tuple[int, int],
     plan: Schedule,
     panel: Array,
     sums: Matrices,
@@ -201,38 +179,34 @@ def correlate(
     declined: Array,
 ) -> None:
     """The weight gradient. `dweight` has `dy.channels` channels for each group of blocks, to be added up afterwards."""
-    for task in range(*share(plan.slices * plan.groups, part, parts)):
-        start, group = task // plan.groups * plan.slice_width, task % plan.groups
-        stop = min(start + plan.slice_width, dy.channels)
-        first, last = share(plan.blocks, group, plan.groups)
+    for job in range(*share(plan.slices * plan.groups, part, parts)):
+        start, stop, group, first, last = task_at(plan, job, dy.channels)
         for number in range(first, last):
-            block = _block(plan, number)
+            block = block_at(plan, number)
             tiles = block.images * block.rows * block.columns
-            _read_patches(x, block, (plan.top_padding, plan.left_padding), (0, x.channels), panel, patches)
+            _read_patches(x, block, padding, 0, x.channels, panel, patches)
             for channel in range(start, stop, PANEL):
-                _read_gradients(dy, block, (0, 0), (channel, min(channel + PANEL, stop)), panel, gradients)
+                width = min(PANEL, stop - channel)
+                _read_gradients(dy, block, (0, 0), channel, channel + width, panel, gradients)
                 for point in range(POINTS):
-                    sums_at = (channel - start) // PANEL * sums.panel_step + point * sums.point_step
-                    places = (point * patches.point_step, 1, patches.row_step, point * gradients.point_step, sums_at)
+                    a = Matrix(patches.data, point * patches.point_step, 1, patches.row_step)
+                    c = Matrix(sums.data, _place(sums, 0, channel - start)[0] + point * sums.point_step, PANEL, 1)
                     multiply(
-                        patches.data,
-                        gradients.data,
-                        sums.data,
-                        places,
+                        a,
+                        Packed(gradients.data, point * gradients.point_step, 0),
+                        c,
                         x.channels,
                         tiles,
-                        stop - channel,
+                        width,
                         number > first,
                     )
-        offset = group * dy.channels
-        mine = Images(dweight.data, dweight.count, offset + stop, 9, 3, dweight.image_step, dweight.channel_step, 1)
-        broken = simd.first_lanes(0)
+        offset, check = group * dy.channels, simd.splat(0.0)
+        mine = with_channels(dweight, offset + stop)
         for channel in range(start, stop, LANES):
             for row in range(x.channels):
-                recover_filter(sums.data, _place(sums, row, channel - start), panel, (0, 3 * LANES, LANES))
-                write_run(mine, row, offset + channel, 0, 9, panel, 0)
-                for tap in range(9):
-                    value = load(panel, tap * LANES, LANES)
-                    broken |= value - value != 0.0
-        if simd.mask_bits(broken):
+                place = (row % LANES * 9 * LANES, 3 * LANES, LANES)
+                check += recover_filter(sums.data, _place(sums, row, channel - start), panel, place, simd.splat(0.0))
+                if row % LANES == LANES - 1 or row == x.channels - 1:
+                    write_run(mine, row - row % LANES, offset + channel, 0, 9 * (row % LANES + 1), panel, 0)
+        if not _is_finite(check):
             declined[0] = 1

@@ -12,6 +12,7 @@ The matrices evaluate and interpolate polynomials at 0, P, -P, Q, -Q and infinit
 the rounding error.
 """
 
+import functools
 from typing import Any
 
 from numba import types
@@ -58,11 +59,12 @@ def _a_transposed(m0: Vector, m1: Vector, m2: Vector, m3: Vector, m4: Vector, m5
 def _on_both_sides(matrix: Any, inputs: int, outputs: int) -> Any:
     """Apply a matrix to the columns and then the rows of a square of vectors. A place is (start, row step, column step)."""
     times, place_type = inlined(matrix), types.UniTuple(types.intp, 3)
+    recovers = outputs < inputs
     line_in, line_out = types.UniTuple(simd.FLOATS, inputs), types.UniTuple(simd.FLOATS, outputs)
 
     @intrinsic
-    def unrolled(typer: Any, source: Any, source_place: Any, target: Any, target_place: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    def unrolled(typer: Any, source: Any, source_place: Any, target: Any, target_place: Any, shift: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             def cell(slot: int, row: int, column: int) -> Any:
                 start, row_step, column_step = cgutils.unpack_tuple(builder, args[slot + 1])
                 offset = builder.add(
@@ -76,17 +78,27 @@ def _on_both_sides(matrix: Any, inputs: int, outputs: int) -> Any:
                 return cgutils.unpack_tuple(builder, result, len(line_out))
 
             columns = [transform([simd.load_floats(*cell(0, i, j)) for i in range(inputs)]) for j in range(inputs)]
+            totals = []
             for i in range(outputs):
-                for j, vector in enumerate(transform([column[i] for column in columns])):
+                row = transform([column[i] for column in columns])
+                row = [builder.fadd(vector, args[4]) for vector in row] if recovers else row
+                for j, vector in enumerate(row):
                     simd.store_floats(*cell(2, i, j), vector)
+                totals.append(functools.reduce(builder.fadd, row))
+            return functools.reduce(builder.fadd, totals)
 
-        return types.void(source, place_type, target, place_type), generate
+        return simd.FLOATS(source, place_type, target, place_type, shift), generate
 
     @device_function
     def transform_square(source: Array, source_place: Any, target: Array, target_place: Any) -> None:
-        unrolled(source, source_place, target, target_place)
+        unrolled(source, source_place, target, target_place, 0)
 
-    return transform_square
+    @device_function
+    def recover_square(source: Array, source_place: Any, target: Array, target_place: Any, shift: Vector) -> Vector:
+        """Also adds `shift`, and returns the sum of the results, which is finite only if they all are."""
+        return unrolled(source, source_place, target, target_place, shift)
+
+    return recover_square if recovers else transform_square
 
 
 transform_patch = _on_both_sides(_b_transposed, 6, 6)

@@ -12,8 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_backprop.core import Autocast, Context, Function, apply, in_order, twin
+from torch_backprop.kernels import accelerated
+from torch_backprop.layers import noise
 from torch_backprop.layers.arguments import alike
-from torch_backprop.layers.dropout import keep_mask, masked, survivor_scale
+from torch_backprop.layers.dropout import drop_threshold, keep_mask, masked, survivor_scale
 from torch_backprop.layers.noise import new_key, skip
 from torch_backprop.layers.softmax import shifted_exp, softmax_backward, times
 from torch_backprop.layers.sums import unbroadcast
@@ -28,6 +30,12 @@ class Options(NamedTuple):
     causal: bool = False
     dropout: float = 0.0
     order: tuple[int, ...] | None = None  # of y's dimensions in memory, outermost first
+
+    def thinning(self) -> tuple[int, float]:
+        return drop_threshold(self.dropout), survivor_scale(self.dropout)
+
+    def noise(self) -> Any:
+        return noise.scrambled
 
 
 class Block(NamedTuple):
@@ -93,6 +101,7 @@ def dropout_for(block: Block, weights: Tensor, queries: int, key1: Any, key2: An
     return lambda x: masked(x, kept, survivor_scale(p))
 
 
+@accelerated
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, key1: Any, key2: Any, options: Options) -> Tensor:
     q, k, v = [by_head(each, options.batch) for each in (q, k, v)]
     pieces = []
@@ -104,6 +113,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, key1: Any, key2
     return in_order(torch.cat(pieces).view(*options.batch, q.shape[1], v.shape[2]), options.order)
 
 
+@accelerated
 def attend_backward(
     dy: Tensor,
     q: Tensor,

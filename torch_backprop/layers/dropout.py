@@ -15,8 +15,12 @@ def is_kept(position: Tensor, key1: Tensor, key2: Tensor, threshold: int) -> Ten
     return scrambled(position, key1, key2) >= threshold
 
 
+def drop_threshold(p: float) -> int:
+    return min(round(p * (1 << 32)), LOW_32_BITS)
+
+
 def keep_mask(x: Tensor, key1: Tensor, key2: Tensor, p: float) -> Any:
-    return is_kept(Positions(x), key1, key2, min(round(p * (1 << 32)), LOW_32_BITS))
+    return is_kept(Positions(x), key1, key2, drop_threshold(p))
 
 
 def survivor_scale(p: float) -> float:

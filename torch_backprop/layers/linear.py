@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch_backprop.core import Autocast, Context, Function, apply, reshaped, twin
 from torch_backprop.kernels import accelerated
 from torch_backprop.layers.arguments import alike
-from torch_backprop.layers.sums import unbroadcast
+from torch_backprop.layers.sums import column_sums, unbroadcast
 
 
 @accelerated
@@ -44,7 +44,7 @@ class LinearFunction(Function):
         dweight = product(dy.T, rows(x)) if needs_dweight else None
         del x  # it may have been replayed, and dx needs as much room
         dx = product(dy, weight).view(*batch, weight.shape[1]) if needs_dx else None
-        return dx, dweight, dy.sum(0) if needs_dbias else None
+        return dx, dweight, column_sums(dy) if needs_dbias else None
 
 
 @twin(F.linear, Autocast.LOWER)

@@ -16,11 +16,12 @@ from torch_backprop.layers.shape import cat
 from torch_backprop.layers.softmax import softmax
 
 
-def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`linear`, without copying a batch-first sequence that was only transposed."""
-    if x.is_contiguous():
-        return linear(x, weight, bias)
-    return linear(x.transpose(0, 1), weight, bias).transpose(0, 1)
+def project(x: Tensor, weight: Tensor, bias: Tensor | None, pieces: int = 1) -> list[Tensor]:
+    """`linear`, cut into pieces, without copying a batch-first sequence that was only transposed."""
+    if not x.is_contiguous() and x.transpose(0, 1).is_contiguous():
+        return [y.transpose(0, 1) for y in project(x.transpose(0, 1), weight, bias, pieces)]
+    y = linear(x, weight, bias)
+    return list(y.chunk(pieces, -1)) if pieces > 1 else [y]
 
 
 def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
@@ -96,11 +97,11 @@ def multi_head_attention_forward(
         return NotImplemented
 
     if self_attention and not use_separate_proj_weight:
-        q, k, v = project(query, weights[0], in_proj_bias).chunk(3, -1)
+        q, k, v = project(query, weights[0], in_proj_bias, 3)
     else:
         weights = weights if use_separate_proj_weight else weights[0].chunk(3)
         biases = (None,) * 3 if in_proj_bias is None else in_proj_bias.chunk(3)
-        q, k, v = [project(*triple) for triple in zip((query, key, value), weights, biases, strict=True)]
+        q, k, v = [project(*triple)[0] for triple in zip((query, key, value), weights, biases, strict=True)]
 
     # Extra keys, which no mask hides: a learned one, and one of zeros.
     if bias_k is not None and bias_v is not None:

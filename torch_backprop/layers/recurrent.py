@@ -18,11 +18,12 @@ from torch_backprop.core import (
     with_autocast,
 )
 from torch_backprop.layers.arguments import alike
-from torch_backprop.layers.cells import Cell, Gated, LongShortTerm, Plain
+from torch_backprop.layers.cells import GATED, LONG_SHORT_TERM, RELU, TANH, Cell
 from torch_backprop.layers.dropout import keep_mask, masked, survivor_scale
 from torch_backprop.layers.linear import product
 from torch_backprop.layers.noise import new_key, skip
-from torch_backprop.layers.through_time import Sweep, previous_outputs, recall_outputs, run_backward, run_forward
+from torch_backprop.layers.sums import column_sums
+from torch_backprop.layers.through_time import Sweep, previous_outputs, recall, run_backward, run_forward
 
 
 class Stack(NamedTuple):
@@ -114,44 +115,56 @@ class RecurrentFunction(Function):
         if differentiating():
             _, kept = run_stack(x, first, key, stack, weights)
 
-        def outputs_of(layer: int) -> list[Tensor]:
-            return [
-                recall_outputs(kept[2 * number], sweep, *[part[number] for part in first])
-                if kept[2 * number + 1] is None
-                else kept[2 * number + 1]
-                for number, sweep in stack.sweeps(layer)
-            ]
+        def history(layer: int) -> list[tuple[Tensor, Tensor, Tensor]]:
+            """For each direction: its outputs, the h that each step started from, and all of that step's state."""
+            found = []
+            for number, sweep in stack.sweeps(layer):
+                records, projected = kept[2 * number : 2 * number + 2]
+                y, befores = recall(records, sweep, *[part[number] for part in first])
+                found.append(
+                    (y, befores[0], befores)
+                    if projected is None
+                    else (projected, previous_outputs(projected, h[number], sweep), befores)
+                )
+            return found
 
         dweights: list[Any] = [None] * count
         dfirst: list[Any] = [None] * count
-        outputs = outputs_of(stack.layers - 1)
+        here = history(stack.layers - 1)
         for layer in reversed(range(stack.layers)):
-            below = outputs_of(layer - 1) if layer else [x]
-            inputs, dinputs = stack.dropped(side_by_side(below), layer, key), None
-            for (number, sweep), y, dy_side in zip(
-                stack.sweeps(layer), outputs, dy.chunk(stack.directions, 1), strict=True
+            below = history(layer - 1) if layer else []
+            inputs, dinputs = stack.dropped(side_by_side([y for y, _, _ in below] or [x]), layer, key), None
+            for (number, sweep), (_, previous, befores), dy_side in zip(
+                stack.sweeps(layer), here, dy.chunk(stack.directions, 1), strict=True
             ):
-                w, need, states = weights[number], needs[number], [part[number] for part in (*first, *dfinal)]
-                dfrom_x, dfrom_h, dprojection, *dstate = run_backward(
-                    dy_side, kept[2 * number], w.hidden, w.projection, sweep, *states
+                w, need, dlast = weights[number], needs[number], [part[number] for part in dfinal]
+                dfrom_x, dfrom_h, dprojection, *dfirst[number] = run_backward(
+                    dy_side, kept[2 * number], befores, w.hidden, w.projection, sweep, *dlast
                 )
-                dfirst[number] = dstate
+                dbias = column_sums(dfrom_x) if need.input_bias or need.hidden_bias else None
                 dweights[number] = Weights(
                     product(dfrom_x.T, inputs) if need.input else None,
-                    product(dfrom_h.T, previous_outputs(y, h[number], sweep)) if need.hidden else None,
-                    dfrom_x.sum(0) if need.input_bias else None,
-                    dfrom_h.sum(0) if need.hidden_bias else None,
+                    product(dfrom_h.T, previous) if need.hidden else None,
+                    dbias if need.input_bias else None,
+                    (dbias.clone() if stack.cell.adds else column_sums(dfrom_h)) if need.hidden_bias else None,
                     dprojection if need.projection else None,
                 )
                 if layer or ctx.needs_input_grad[0]:
                     dinputs = product(dfrom_x, w.input) if dinputs is None else dinputs + product(dfrom_x, w.input)
-            dy, outputs = stack.dropped(dinputs, layer, key), below
+                del dfrom_x, dfrom_h
+            dy, here = stack.dropped(dinputs, layer, key), below
         dh, *dc = [torch.stack(parts) for parts in zip(*dfirst, strict=True)]
         return dy, dh, dc[0] if dc else None, None, None, None, *[gradient for each in dweights for gradient in each]
 
 
 def _recur(x: Tensor, first: Sequence[Tensor], stack: Stack, weights: list[Weights]) -> Any:
-    gates, count, batch = getattr(stack.cell, "gates", 1), stack.layers * stack.directions, stack.sizes[0]
+    gates, count, batch = stack.cell.gates, stack.layers * stack.directions, stack.sizes[0]
+    if (
+        len(first) != stack.cell.states
+        or list(stack.sizes) != sorted(stack.sizes, reverse=True)
+        or min(stack.sizes) < 1
+    ):
+        return NotImplemented
     if len(weights) != count or x.dim() != 2 or len(x) != sum(stack.sizes) or any(part.dim() != 3 for part in first):
         return NotImplemented
     output, hidden = first[0].shape[2], first[-1].shape[2]
@@ -182,7 +195,7 @@ def _recur_under_autocast(x: Tensor, first: Sequence[Tensor], stack: Stack, weig
     """PyTorch lowers the whole of its fused layers. In the others, on the CPU, a gated state keeps its precision."""
     if not autocasting(x):
         return _recur(x, first, stack, weights)
-    lowered = fused or not x.is_cpu or isinstance(stack.cell, Plain)
+    lowered = fused or not x.is_cpu or stack.cell.gates == 1
     policy = Autocast.LOWER if lowered else Autocast.FLOAT32
     result = with_autocast(
         policy, lambda x, first, *each: _recur(x, first, stack, [Weights(*w) for w in each]), x, x, first, *weights
@@ -211,7 +224,7 @@ def _sequence_functional(cell: Cell, stock: Any) -> Any:
             weights.append(
                 Weights(*given[:2], *(given[2:4] if has_biases else (None, None)), given[-1] if width % 2 else None)
             )
-        fused = isinstance(cell, LongShortTerm) and not packed and width % 2 == 0
+        fused = cell.states == 2 and not packed and width % 2 == 0
         stack = Stack(cell, sizes, layers, directions, dropout if training else 0.0)
         result = _recur_under_autocast(x, first, stack, weights, fused)
         if packed or result is NotImplemented:
@@ -227,7 +240,7 @@ def _cell_functional(cell: Cell, stock: Any) -> Any:
         input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor | None = None, b_hh: Tensor | None = None
     ) -> Any:
         first = [part.unsqueeze(0) for part in ((hx,) if isinstance(hx, Tensor) else hx)]
-        if input.dim() != 2 or len(first) != 1 + isinstance(cell, LongShortTerm):
+        if input.dim() != 2 or len(first) != cell.states:
             return NotImplemented
         result = _recur_under_autocast(
             input, first, Stack(cell, (len(input),)), [Weights(w_ih, w_hh, b_ih, b_hh, None)], False
@@ -239,14 +252,14 @@ def _cell_functional(cell: Cell, stock: Any) -> Any:
     return twin(stock, autocast=None)(functional)
 
 
-rnn_tanh = _sequence_functional(Plain(relu=False), torch.rnn_tanh)
-rnn_relu = _sequence_functional(Plain(relu=True), torch.rnn_relu)
-lstm = _sequence_functional(LongShortTerm(), torch.lstm)
-gru = _sequence_functional(Gated(), torch.gru)
-rnn_tanh_cell = _cell_functional(Plain(relu=False), torch.rnn_tanh_cell)
-rnn_relu_cell = _cell_functional(Plain(relu=True), torch.rnn_relu_cell)
-lstm_cell = _cell_functional(LongShortTerm(), torch.lstm_cell)
-gru_cell = _cell_functional(Gated(), torch.gru_cell)
+rnn_tanh = _sequence_functional(TANH, torch.rnn_tanh)
+rnn_relu = _sequence_functional(RELU, torch.rnn_relu)
+lstm = _sequence_functional(LONG_SHORT_TERM, torch.lstm)
+gru = _sequence_functional(GATED, torch.gru)
+rnn_tanh_cell = _cell_functional(TANH, torch.rnn_tanh_cell)
+rnn_relu_cell = _cell_functional(RELU, torch.rnn_relu_cell)
+lstm_cell = _cell_functional(LONG_SHORT_TERM, torch.lstm_cell)
+gru_cell = _cell_functional(GATED, torch.gru_cell)
 
 
 # PyTorch's modules only check shapes, sort packed batches and make the first state. They then call the functions above.

@@ -18,3 +18,7 @@ def all_but_channels(x: Tensor) -> tuple[int, ...]:
 
 def unbroadcast(dy: Tensor, shape: Sequence[int]) -> Tensor:
     return dy if dy.shape == shape else dy.sum_to_size(shape)
+
+
+def column_sums(dy: Tensor) -> Tensor:
+    return itself.sum(dy, dims=(0,)).reshape(-1)

@@ -5,12 +5,13 @@ fewer rows: the sequences that have ended keep their state.
 """
 
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torch_backprop.layers.cells import Cell, State
+from torch_backprop.kernels import accelerated
+from torch_backprop.layers.cells import Cell, Parts
 from torch_backprop.layers.linear import product
 
 
@@ -28,11 +29,11 @@ class Sweep(NamedTuple):
         return torch.cat(per_step[::-1] if self.reverse else per_step)
 
 
-def active(state: State, step: slice) -> State:
+def active(state: Parts, step: slice) -> Parts:
     return tuple([part[: step.stop - step.start] for part in state])
 
 
-def updated(state: State, new: State) -> State:
+def updated(state: Parts, new: Parts) -> Parts:
     return tuple(
         [
             rows if len(rows) == len(old) else torch.cat([rows, old[len(rows) :]])
@@ -41,33 +42,36 @@ def updated(state: State, new: State) -> State:
     )
 
 
+@accelerated
 def run_forward(
     from_x: Tensor, weight: Tensor, bias: Tensor | None, projection: Tensor | None, sweep: Sweep, *state: Tensor
 ) -> tuple[Tensor, ...]:
     """The records, the outputs, and the final state. A projection narrows each output before it is fed back."""
-    records, outputs = [], []
+    cell, records, outputs = sweep.cell, [], []
     for step in sweep.steps():
         before = active(state, step)
-        records.append(sweep.cell.record(from_x[step], product(before[0], weight.T, bias)))
-        h, *rest = sweep.cell.advance(records[-1], before)
+        from_h = product(before[0], weight.T, bias)
+        record = cell.record(from_x[step].chunk(cell.gates, 1), from_h.chunk(cell.gates, 1))
+        h, *rest = cell.advance(record, before)
+        records.append(torch.cat(record, 1))
         outputs.append(h if projection is None else product(h, projection.T))
         state = updated(state, (outputs[-1], *rest))
     return sweep.joined(records), sweep.joined(outputs), *state
 
 
-def unroll(records: Tensor, sweep: Sweep, state: State) -> list[tuple[State, State]]:
-    """The state before and after each step, from the records. Outputs are as they were before any projection."""
-    history = []
+@accelerated
+def recall(records: Tensor, sweep: Sweep, *state: Tensor) -> tuple[Tensor, Tensor]:
+    """From the records: the outputs, as they were before any projection, and the parts of the state before each step."""
+    if state[0].shape != state[-1].shape:  # a projected h, which no record depends on
+        state = (torch.zeros_like(state[-1]), *state[1:])
+    outputs, befores = [], []
     for step in sweep.steps():
         before = active(state, step)
-        history.append((before, sweep.cell.advance(records[step], before)))
-        after = history[-1][1]
-        state = updated(state, after if after[0].shape[1] == state[0].shape[1] else (before[0], *after[1:]))
-    return history
-
-
-def recall_outputs(records: Tensor, sweep: Sweep, *state: Tensor) -> Tensor:
-    return sweep.joined([after[0] for _, after in unroll(records, sweep, state)])
+        after = sweep.cell.advance(records[step].chunk(sweep.cell.recorded, 1), before)
+        outputs.append(after[0])
+        befores.append(torch.stack(before, 1))
+        state = updated(state, after)
+    return sweep.joined(outputs), sweep.joined(befores).transpose(0, 1)
 
 
 def previous_outputs(outputs: Tensor, first: Tensor, sweep: Sweep) -> Tensor:
@@ -79,24 +83,28 @@ def previous_outputs(outputs: Tensor, first: Tensor, sweep: Sweep) -> Tensor:
     return sweep.joined(previous)
 
 
+@accelerated
 def run_backward(
-    doutputs: Tensor, records: Tensor, weight: Tensor, projection: Tensor | None, sweep: Sweep, *states: Tensor
-) -> tuple[Tensor | None, ...]:
-    """Walk back through time. `states` is the first state, then the gradient of the last.
-
-    Returns the gradients of `from_x`, `from_h`, the projection and the first state.
-    """
-    first, dstate = states[: len(states) // 2], states[len(states) // 2 :]
-    dfrom_x, dfrom_h, dprojection = [], [], None
-    for step, (before, after) in reversed(list(zip(sweep.steps(), unroll(records, sweep, first), strict=True))):
+    doutputs: Tensor,
+    records: Tensor,
+    befores: Tensor,
+    weight: Tensor,
+    projection: Tensor | None,
+    sweep: Sweep,
+    *dstate: Tensor,
+) -> tuple[Any, ...]:
+    """Walk back through time. The gradients of `from_x`, of `from_h`, of the projection, and of the first state."""
+    cell, dfrom_x, dfrom_h, dprojection = sweep.cell, [], [], None
+    for step in reversed(sweep.steps()):
+        record, before = records[step].chunk(cell.recorded, 1), befores[:, step].unbind()
         dh, *drest = active(dstate, step)
-        dh = dh + doutputs[step]  # h went both to the output and to the next step
+        dh = dh + doutputs.narrow(0, step.start, len(dh))  # h went both to the output and to the next step
         if projection is not None:
-            dprojection = product(dh.T, after[0]) + (0 if dprojection is None else dprojection)
+            dprojection = product(dh.T, cell.advance(record, before)[0]) + (0 if dprojection is None else dprojection)
             dh = product(dh, projection)
-        gradients = sweep.cell.backward(records[step], before, after, (dh, *drest))
-        dstate = updated(dstate, (product(gradients.from_h, weight) + gradients.state[0], *gradients.state[1:]))
-        dfrom_x.append(gradients.from_x)
-        dfrom_h.append(gradients.from_h)
+        dx_gates, dh_gates, dbefore = cell.backward(record, before, (dh, *drest))
+        dfrom_x.append(torch.cat(dx_gates, 1))
+        dfrom_h.append(dfrom_x[-1] if cell.adds else torch.cat(dh_gates, 1))
+        dstate = updated(dstate, (product(dfrom_h[-1], weight) + dbefore[0], *dbefore[1:]))
     joined = sweep.joined(dfrom_x[::-1])
-    return joined, joined if gradients.from_h is gradients.from_x else sweep.joined(dfrom_h[::-1]), dprojection, *dstate
+    return joined, joined if cell.adds else sweep.joined(dfrom_h[::-1]), dprojection, *dstate

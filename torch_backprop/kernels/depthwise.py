@@ -1,0 +1,141 @@
+"""Convolution with one filter for each channel, 16 channels at a time."""
+
+from typing import Any
+
+from torch import Tensor
+
+from torch_backprop.kernels import simd
+from torch_backprop.kernels.direct import Axis, axes_of, reach
+from torch_backprop.kernels.images import (
+    Images,
+    Patch,
+    clear,
+    images,
+    locate,
+    my_panels,
+    patch_scratch,
+    read_patch,
+    read_run,
+    write_run,
+)
+from torch_backprop.kernels.runtime import Buffer, Kernel, Scratch, parts_for
+from torch_backprop.kernels.simd import LANES, Array, load, store
+
+_ABREAST = 4  # sums in flight at once
+
+
+@Kernel
+def _convolve(
+    part: int,
+    parts: int,
+    x: Images,
+    weight: Images,
+    bias: Array,
+    y: Images,
+    axes: Any,
+    spacing: tuple[int, int],
+    patch: Patch,
+    panel: Array,
+    taps: Array,
+    out: Array,
+) -> None:
+    """With a `spacing` above 1, x is first spread out over zeros, which makes this a transposed convolution."""
+    down, across = axes
+    clear(panel, patch.height * patch.width + _ABREAST * across.stride)
+    for number in range(*my_panels(x, part, parts)):
+        image, channel = locate(x, number)
+        if spacing[0] == spacing[1] == 1:
+            read_patch(x, image, channel, patch, panel)
+        else:
+            read_run(x, image, channel, 0, x.pixels, out, 0)
+            for row in range(x.pixels // x.width):
+                for column in range(x.width):
+                    i, j = row * spacing[0] - patch.top, column * spacing[1] - patch.left
+                    if 0 <= i < patch.height and 0 <= j < patch.width:
+                        store(
+                            panel,
+                            (i * patch.width + j) * LANES,
+                            LANES,
+                            load(out, (row * x.width + column) * LANES, LANES),
+                        )
+        read_run(weight, 0, channel, 0, weight.pixels, taps, 0)
+        shift, step = load(bias, channel, len(bias) - channel), across.stride * LANES
+        for row in range(y.pixels // y.width):
+            for column in range(0, y.width, _ABREAST):
+                a = b = c = d = shift
+                for i in range(down.taps):
+                    at = ((row * down.stride + i * down.dilation) * patch.width + column * across.stride) * LANES
+                    for j in range(across.taps):
+                        tap = load(taps, (i * across.taps + j) * LANES, LANES)
+                        a, b = a + tap * load(panel, at, LANES), b + tap * load(panel, at + step, LANES)
+                        c, d = c + tap * load(panel, at + 2 * step, LANES), d + tap * load(panel, at + 3 * step, LANES)
+                        at += across.dilation * LANES
+                simd.store_each(
+                    out, (row * y.width + column) * LANES, LANES, LANES, (a, b, c, d)
+                )  # the next row covers any excess
+        write_run(y, image, channel, 0, y.pixels, out, 0)
+
+
+@Kernel
+def _correlate(
+    part: int, parts: int, x: Images, dy: Images, axes: Any, patch: Patch, panel: Array, gradients: Array, sums: Array
+) -> None:
+    """`sums` is (vectors of channels, taps, 16) for each thread."""
+    down, across = axes
+    clear(panel, patch.height * patch.width)
+    for number in range(*my_panels(x, part, parts)):
+        image, channel = locate(x, number)
+        read_patch(x, image, channel, patch, panel)
+        read_run(dy, image, channel, 0, dy.pixels, gradients, 0)
+        for tap in range(down.taps * across.taps):
+            corner = tap // across.taps * down.dilation * patch.width + tap % across.taps * across.dilation
+            total, step = simd.splat(0.0), across.stride * LANES
+            for row in range(dy.pixels // dy.width):
+                at, first = (corner + row * down.stride * patch.width) * LANES, row * dy.width * LANES
+                line = simd.splat(0.0)
+                for column in range(dy.width):
+                    line += load(gradients, first + column * LANES, LANES) * load(panel, at + column * step, LANES)
+                total += line
+            at = channel * down.taps * across.taps + tap * LANES
+            store(sums, at, LANES, load(sums, at, LANES) + total)
+
+
+def _patch(axes: tuple[Axis, ...], y: Images) -> Patch:
+    return Patch(-axes[0].padding, -axes[1].padding, reach(axes[0], y.pixels // y.width), reach(axes[1], y.width))
+
+
+def _parts(x: Images) -> int:
+    return parts_for(x.count * -(-x.channels // LANES), x.data.numel())
+
+
+def _run(
+    x: Images, weight: Tensor, bias: Tensor, y: Images, axes: tuple[Axis, ...], spacing: tuple[int, ...]
+) -> Tensor:
+    patch, filters = _patch(axes, y), images(weight.transpose(0, 1).contiguous())
+    panel = patch_scratch(patch.height * patch.width + _ABREAST * axes[1].stride)
+    scratch = panel, Scratch(filters.pixels * LANES), Scratch((max(x.pixels, y.pixels) + _ABREAST) * LANES)
+    _convolve(_parts(x), x, filters, bias, y, axes, spacing, patch, *scratch)
+    return y.data
+
+
+def convolve(x: Images, weight: Tensor, bias: Tensor, geometry: Any, y: Images) -> Tensor:
+    return _run(x, weight, bias, y, axes_of(weight.shape, geometry), (1, 1))
+
+
+def convolve_transposed(dy: Images, weight: Tensor, bias: Tensor, geometry: Any, dx: Images) -> Tensor:
+    axes = tuple(
+        Axis(taps, 1, (taps - 1) * gap - padding, gap) for taps, _, padding, gap in axes_of(weight.shape, geometry)
+    )
+    return _run(dy, weight.flip(2, 3), bias, dx, axes, geometry.stride)
+
+
+def weight_gradient(dy: Images, x: Images, shape: tuple[int, ...], geometry: Any) -> Tensor:
+    axes, parts = axes_of(shape, geometry), _parts(x)
+    patch, sums = _patch(axes, dy), x.data.new_zeros(parts, -(-x.channels // LANES), shape[2] * shape[3], LANES)
+    scratch = (
+        patch_scratch(patch.height * patch.width),
+        Scratch(dy.pixels * LANES),
+        Buffer(sums[0].numel(), per_thread=True),
+    )
+    _correlate.prepare(parts, x, dy, axes, patch, *scratch)([sums.data_ptr()])
+    return sums.sum(0).transpose(1, 2).reshape(-1, *shape[1:])[: shape[0]]

@@ -1,0 +1,102 @@
+"""A matrix product that packs its operands a cache's worth at a time.
+
+oneDNN's, as PyTorch offers it, first copies the whole right operand into fresh memory, and the left one if it is
+transposed. For a layer's weights and a modest batch those copies take a third as long as the product.
+"""
+
+import math
+
+from torch import Tensor
+
+from torch_backprop.core.layout import Layout
+from torch_backprop.kernels import memory
+from torch_backprop.kernels.microkernel import (
+    PANEL,
+    Matrix,
+    Packed,
+    copy_rows,
+    multiply,
+    pack,
+    packed_size,
+    scratch_matrix,
+)
+from torch_backprop.kernels.runtime import Kernel, Scratch, ceil_div, parts_for, share
+from torch_backprop.kernels.simd import LANES, Array
+
+_ROWS, _DEPTH, _COLUMNS = 192, 512, 256
+
+
+@Kernel
+def _product(
+    part: int,
+    parts: int,
+    a: Matrix,
+    b: Matrix,
+    bias: Array,
+    c: Array,
+    sizes: tuple[int, int, int],
+    down: int,
+    steps: tuple[int, int, int],
+    left: Matrix,
+    right: Array,
+    edge: Matrix,
+) -> None:
+    rows, depth, columns = sizes
+    top, bottom = share(rows, part % down, down)
+    first, last = share(ceil_div(columns, PANEL), part // down, parts // down)
+    for start in range(first * PANEL, min(last * PANEL, columns), steps[2]):
+        width = min(steps[2], min(last * PANEL, columns) - start)
+        whole = width // LANES * LANES
+        for done in range(0, depth, steps[1]):
+            deep = min(steps[1], depth - done)
+            packed = pack(
+                Matrix(b.data, done * b.row_step + start * b.column_step, b.row_step, b.column_step), deep, width, right
+            )
+            for row in range(top, bottom, steps[0]):
+                height = min(steps[0], bottom - row)
+                source = Matrix(a.data, row * a.row_step + done * a.column_step, a.row_step, a.column_step)
+                if a.column_step != 1:
+                    copy_rows(Matrix(a.data, source.start, a.column_step, 1), left, deep, height, 1.0)
+                    source = Matrix(left.data, 0, 1, left.row_step)
+                target, adding = Matrix(c, row * columns + start, columns, 1), done > 0 or len(bias) > 0
+                if done == 0 and adding:
+                    copy_rows(Matrix(bias, start, 0, 1), target, height, width, 1.0)
+                multiply(source, packed, target, height, deep, whole, adding)
+                if whole < width:  # the last few columns do not fill a vector
+                    rest = Matrix(c, target.start + whole, columns, 1)
+                    if adding:
+                        copy_rows(rest, edge, height, width - whole, 1.0)
+                    multiply(
+                        source,
+                        Packed(right, whole // PANEL * packed.panel_step + whole % PANEL, 0),
+                        edge,
+                        height,
+                        deep,
+                        LANES,
+                        adding,
+                    )
+                    copy_rows(edge, rest, height, width - whole, 1.0)
+
+
+def _matrix(tensor: Tensor) -> Matrix:
+    rows, columns = tensor.shape
+    return Matrix(tensor, 0, columns, 1) if tensor.is_contiguous() else Matrix(tensor, 0, 1, rows)
+
+
+def product(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    """Each operand is contiguous, or the transpose of a contiguous matrix."""
+    (rows, depth), columns = a.shape, b.shape[1]
+    c, panels = memory.empty(Layout((rows, columns), (columns, 1))), math.ceil(columns / PANEL)
+    parts = parts_for(rows * panels, rows * depth * columns, grain=1 << 20)
+
+    def duration(down: int) -> int:
+        """Threads that split the rows each pack the same columns."""
+        return (math.ceil(rows / down) + 24) * math.ceil(panels / (parts // down))
+
+    down = min((each for each in range(1, parts + 1) if parts % each == 0), key=duration)
+    steps = _ROWS, math.ceil(depth / math.ceil(depth / _DEPTH)), _COLUMNS
+    left = scratch_matrix(steps[1], _ROWS)
+    scratch = left, Scratch(packed_size(steps[1], min(columns, _COLUMNS))), scratch_matrix(_ROWS, LANES)
+    bias = c.new_empty(0) if bias is None else bias.contiguous()
+    _product(parts, _matrix(a), _matrix(b), bias, c, (rows, depth, columns), down, steps, *scratch)
+    return c

@@ -1,0 +1,40 @@
+"""Matrix products, for processors on which the MKL behind `torch.mm` runs at half speed."""
+
+import functools
+import platform
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from torch_backprop.core import paths, private
+from torch_backprop.kernels import packed_product
+
+_WORTHWHILE_MULTIPLICATIONS = 1 << 22
+_LARGE = 1024  # with every side this long, oneDNN's copies no longer show
+
+
+@functools.cache
+def outruns_mkl() -> bool:
+    """MKL runs its widest code on Intel processors only."""
+    cpuinfo = Path("/proc/cpuinfo")
+    description = cpuinfo.read_text() if cpuinfo.exists() else platform.processor()
+    return "AuthenticAMD" in description and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def _either_way_round(matrix: Tensor) -> Tensor:
+    return matrix if matrix.is_contiguous() or matrix.T.is_contiguous() else matrix.contiguous()
+
+
+def on_onednn(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    # For any other strides oneDNN drops to a reference loop that is a thousand times slower.
+    return private.onednn_linear(a, _either_way_round(b).T, None if bias is None else bias.contiguous())
+
+
+def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    worthwhile = outruns_mkl() and a.numel() * b.shape[1] >= _WORTHWHILE_MULTIPLICATIONS and min(*a.shape, *b.shape) > 1
+    if not (worthwhile or paths.forced()):
+        return NotImplemented
+    if min(*a.shape, *b.shape) >= _LARGE and a.is_contiguous() and torch.backends.mkldnn.is_available():
+        return on_onednn(a, b, bias)
+    return packed_product.product(_either_way_round(a), _either_way_round(b), bias)
