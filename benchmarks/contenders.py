@@ -1,4 +1,4 @@
-"""The ways of running a training step that are compared. Each takes a stock model and returns a function for the loss."""
+"""The ways of running a step that are compared. Each takes a stock model and returns a function for the loss."""
 
 import contextlib
 import copy

@@ -49,10 +49,32 @@ def entries(size: Size) -> Iterator[tuple[str, Callable[[], Entry]]]:
     def entry(name: str, inputs: Callable[[], tuple[Tensor, ...]], *args: Any, note: str = "", **options: Any) -> Any:
         return f"{name} {note}".strip(), lambda: (name, args, options, inputs())
 
-    for name in (
-        "ReLU LeakyReLU PReLU RReLU ReLU6 ELU CELU SELU GELU SiLU Mish Hardtanh Hardsigmoid Hardswish Softsign LogSigmoid "
-        "Hardshrink Softshrink Tanhshrink Sigmoid Tanh Softplus Dropout Dropout2d"
-    ).split():
+    for name in [
+        "ReLU",
+        "LeakyReLU",
+        "PReLU",
+        "RReLU",
+        "ReLU6",
+        "ELU",
+        "CELU",
+        "SELU",
+        "GELU",
+        "SiLU",
+        "Mish",
+        "Hardtanh",
+        "Hardsigmoid",
+        "Hardswish",
+        "Softsign",
+        "LogSigmoid",
+        "Hardshrink",
+        "Softshrink",
+        "Tanhshrink",
+        "Sigmoid",
+        "Tanh",
+        "Softplus",
+        "Dropout",
+        "Dropout2d",
+    ]:
         yield entry(name, image)
     yield entry("GELU", image, "tanh", note="tanh")
     yield entry("Threshold", image, 0.1, 0.5)

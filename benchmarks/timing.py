@@ -26,8 +26,8 @@ def interleaved(runs: Mapping[str, Callable[[], object]], seconds: float, least:
 def machine() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     names = re.findall(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else [platform.processor()]
-    vectors = torch.backends.cpu.get_cpu_capability()
-    return f"{names[0] if names else platform.machine()} ({vectors}), {torch.get_num_threads()} threads, torch {torch.__version__}"
+    processor = f"{names[0] if names else platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
+    return f"{processor}, {torch.get_num_threads()} threads, torch {torch.__version__}"
 
 
 def print_header(*columns: str) -> None:

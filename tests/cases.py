@@ -214,9 +214,23 @@ CASES = [
     ),
     layer("CrossEntropyLoss", weight=CLASS_WEIGHTS, label_smoothing=0.1, on=(normal(3, 5, 2), unit(3, 5, 2))),
     layer("CrossEntropyLoss", reduction="none", label_smoothing=0.3, on=(normal(3, 5), unit(3, 5))),
-    *[layer(name, on=WIDE) for name in "LeakyReLU PReLU ReLU6 ELU SELU GELU SiLU Mish Hardsigmoid Hardswish".split()],
-    *[layer(name, on=WIDE) for name in "Softsign LogSigmoid Hardshrink Softshrink Tanhshrink".split()],
-    *[after_a_copy(name) for name in "ReLU LeakyReLU ReLU6 ELU SiLU Mish Hardsigmoid Hardswish".split()],
+    *[
+        layer(name, on=WIDE)
+        for name in [
+            "LeakyReLU",
+            "PReLU",
+            "ReLU6",
+            "ELU",
+            "SELU",
+            "GELU",
+            "SiLU",
+            "Mish",
+            "Hardsigmoid",
+            "Hardswish",
+        ]
+    ],
+    *[layer(name, on=WIDE) for name in ["Softsign", "LogSigmoid", "Hardshrink", "Softshrink", "Tanhshrink"]],
+    *[after_a_copy(name) for name in ["ReLU", "LeakyReLU", "ReLU6", "ELU", "SiLU", "Mish", "Hardsigmoid", "Hardswish"]],
     after_a_copy("Dropout", random=True),
     layer("PReLU", 4, on=WIDE),
     layer("RReLU", on=WIDE, random=True),

@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_backprop as tb
@@ -261,7 +260,7 @@ def test_vector_functions_are_right_to_a_few_units_in_the_last_place(formula):
 def test_every_kernel_was_tested_against_the_formula_as_it_stands():
     """After editing a formula and its kernel, put the new fingerprint that this prints into `KERNELS`."""
     modules = [vars(module) for name, module in sys.modules.items() if name.startswith("torch_backprop.layers")]
-    for name, (_, tested) in registry.KERNELS.items():
+    for name, (*_, tested) in registry.KERNELS.items():
         formula = next(module[name] for module in modules if name in module)
         assert registry.fingerprint(inspect.unwrap(formula)) == tested, name
 

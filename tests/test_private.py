@@ -84,5 +84,5 @@ def test_private_names_stay_in_one_file():
 
 
 def test_importing_loads_no_heavy_library():
-    heavy = "numba tensorboard torchvision sklearn matplotlib torch._dynamo sympy".split()
+    heavy = ["numba", "tensorboard", "torchvision", "sklearn", "matplotlib", "torch._dynamo", "sympy"]
     python("-c", f"import sys, torch_backprop; loaded = set({heavy}) & set(sys.modules); assert not loaded, loaded")

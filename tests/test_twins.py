@@ -62,10 +62,13 @@ def test_half_precision(case, dtype, device):
     got = run(case.module(True, device, dtype), *case.inputs(device, dtype), ours=True)
     assert {each.dtype for each in got if each is not None and each.is_floating_point()} == {dtype}
     want = run(case.module(False, device), *case.inputs(device, rounded_to=dtype), ours=False)
+    tolerance = TOLERANCE[dtype]
     if case.name.startswith(("Multihead", "Transformer")):
-        # These round between their layers, as stock does, so a gradient of a few cancelling terms has no bound alone.
-        got, want = ([torch.cat([each.flatten() for each in results])] for results in (got, want))
-    assert_all_near(got, want)
+        # These are several layers, with rounding between them, so the yardstick is stock's error in the same dtype.
+        stock = run(case.module(False, device, dtype), *case.inputs(device, dtype), ours=False)
+        got, want, stock = ([torch.cat([y.detach().flatten() for y in each])] for each in (got, want, stock))
+        tolerance = 2 * ((stock[0] - want[0]).norm() / want[0].norm()).item()
+    assert_all_near(got, want, tolerance)
 
 
 @exact_cases

@@ -80,7 +80,7 @@ def _is_routed(kind: type[Module]) -> bool:
 
 def _reduce(module: Module, protocol: Any) -> Any:
     """A routed class has no name of its own, so pickle and deepcopy rebuild it from the class that it wraps."""
-    kind = next(kind for kind in type(module).__mro__ if _is_routed(kind))
+    kind: Any = next(kind for kind in type(module).__mro__ if _is_routed(kind))
     constructor, args, *rest = super(kind, module).__reduce_ex__(max(protocol, 2))
     if constructor is copyreg.__newobj__ and args[0] is kind:  # type: ignore[attr-defined]
         return rebuild, (kind.__bases__[0], *args[1:]), *rest

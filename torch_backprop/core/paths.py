@@ -8,15 +8,17 @@ from torch import Tensor
 from torch_backprop.core import private
 
 # Below these element counts the bookkeeping costs more than it gains.
-KERNEL_ELEMENTS = 1 << 15
+KERNEL_ELEMENTS = 1 << 13
 SAVING_ELEMENTS = 1 << 13
 
 
 def kernel_policy() -> str:
-    policy = os.environ.get("TORCH_BACKPROP_KERNELS", "auto").strip().lower() or "auto"
-    if policy not in ("auto", "always", "never"):
+    policy = os.environ.get("TORCH_BACKPROP_KERNELS")
+    if not policy:
+        return "auto"
+    if policy.lower() not in ("auto", "always", "never"):
         raise ValueError(f"TORCH_BACKPROP_KERNELS must be auto, always or never, not {policy!r}")
-    return policy
+    return policy.lower()
 
 
 def forced() -> bool:
@@ -50,9 +52,9 @@ def worth_saving(tensor: Tensor) -> bool:
     return (tensor.numel() >= SAVING_ELEMENTS or (forced() and tensor.numel() > 0)) and plain(tensor)
 
 
-def kernel_sized(elements: int) -> bool:
+def kernel_sized(elements: int, least: int = KERNEL_ELEMENTS) -> bool:
     policy = kernel_policy()
-    return policy != "never" and elements >= (1 if policy == "always" else KERNEL_ELEMENTS)
+    return policy != "never" and elements >= (1 if policy == "always" else least)
 
 
 def kernel_can_read(tensor: Tensor) -> bool:

@@ -12,6 +12,8 @@ from torch.autograd.graph import Node
 
 _C: Any = torch._C
 
+_PRE_DISPATCH = _C.DispatchKey.PreDispatch
+
 EXTENSION_PATH: str = _C.__file__
 
 # Stand-ins for ordinary tensors that PyTorch's own tracers make.
@@ -39,15 +41,14 @@ def forward_mode_depth() -> int:
 def tracer_active() -> bool:
     """Is torch.jit.trace or a dispatch mode (make_fx, fake tensors, FLOP counters) watching the ops?"""
     return (
-        _C._len_torch_dispatch_stack() > 0 or _C._is_tracing() or bool(_C._dispatch_tls_is_dispatch_key_included(_PRE))
+        _C._len_torch_dispatch_stack() > 0
+        or _C._is_tracing()
+        or bool(_C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH))
     )
 
 
-_PRE = _C.DispatchKey.PreDispatch
-
-
 def has_own_memory(tensor: Tensor) -> bool:
-    """False for the wrappers of vmap and functionalisation and for symbolic zeros, which all look like plain tensors."""
+    """False for the wrappers of vmap and functionalisation and for symbolic zeros, which look like plain tensors."""
     return _C._has_storage(tensor) and not (tensor._is_zerotensor() or torch._is_functional_tensor(tensor))
 
 

@@ -37,20 +37,22 @@ class Bin:
         sizes = [storage.nbytes() for storage in self.storages]
         free = [place for place in range(len(sizes)) if self._is_free(place)]
         fitting = [place for place in free if sizes[place] == size or (sizes[place] > size and not exactly)]
-        if fitting:
-            found = self.storages.pop(min(reversed(fitting), key=sizes.__getitem__))
-            self.storages.append(found)
-            ledger.forget(found)
-            return found
-        total = sum(sizes) + size
-        self.most = max(self.most, total - sum(sizes[place] for place in free))
-        dropped = set()
-        for place in free:  # the longest unused first
+        chosen = min(reversed(fitting), key=sizes.__getitem__, default=None)
+        found = None if chosen is None else self.storages[chosen]
+
+        spare = [place for place in free if place != chosen]
+        total, dropped = sum(sizes) + (size if found is None else 0), set()
+        self.most = max(self.most, total - sum(sizes[place] for place in spare))
+        for place in spare:  # the oldest first
             if total > self.most + self.most // _SLACK:
                 dropped.add(place)
                 total -= sizes[place]
         self.storages = [storage for place, storage in enumerate(self.storages) if place not in dropped]
-        return None
+
+        if found is not None:
+            ledger.forget(found)
+            found.data_ptr()  # claims the right to write, so a snapshot that still shares the memory keeps its values
+        return found
 
     def _is_free(self, place: int) -> bool:
         if private.storage_users(self.storages[place]) > 1 or sys.getrefcount(self.storages[place]) > 2:
@@ -62,8 +64,9 @@ class Bin:
 
 
 class _Current(threading.local):
-    forward: Bin | None = None
-    backward: tuple[int, weakref.ref[Bin]] | None = None
+    def __init__(self) -> None:
+        self.forward: Bin | None = None
+        self.backward: weakref.WeakValueDictionary[int, Bin] = weakref.WeakValueDictionary()  # passes can nest
 
 
 _current = _Current()
@@ -82,12 +85,11 @@ def current_bin() -> Bin | None:
     task = private.backward_pass_number()
     if task < 0:
         return _current.forward
-    if _current.backward is not None and _current.backward[0] == task:
-        return _current.backward[1]()
-    fresh = Bin()
-    private.call_after_backward(fresh.empty)  # the pass now owns the bin, and drops it even after an exception
-    _current.backward = task, weakref.ref(fresh)
-    return fresh
+    found = _current.backward.get(task)
+    if found is None:
+        found = _current.backward[task] = Bin()
+        private.call_after_backward(found.empty)  # the pass now owns the bin, and drops it even after an exception
+    return found
 
 
 def offer(tensor: Tensor) -> None:

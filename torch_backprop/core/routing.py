@@ -28,7 +28,7 @@ _OURS: set[Any] = set()
 
 
 def route(twin: Callable[..., Any], *spellings: Any, only_with_gradients: bool = False) -> None:
-    """Send these functions of PyTorch's to `twin`. Calls with arguments that it lacks, such as `out=`, stay PyTorch's."""
+    """Send these functions to `twin`. Calls with arguments that it lacks, such as `out=`, stay with PyTorch."""
     parameters = inspect.signature(twin).parameters.values()
     kinds = [parameter.kind for parameter in parameters]
     positional = (

@@ -56,9 +56,9 @@ def twin(
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Declare a functional the twin of `stock`, whose signature it shares.
 
-    The functional sees only dense tensors, already cast for autocast, of which argument `lead` is floating-point and not empty.
-    It returns `NotImplemented` for arguments that it does not cover, and `stock` runs instead. That includes invalid
-    arguments, which therefore raise exactly what PyTorch raises.
+    The functional sees only dense tensors, already cast for autocast. Argument number `lead` is floating-point and not
+    empty. It returns `NotImplemented` for arguments that it does not cover, and `stock` runs instead. That includes
+    invalid arguments, which therefore raise exactly what PyTorch raises.
 
     A functional that is composed of others passes `autocast=None`, which leaves autocast on for them.
     """
@@ -74,7 +74,7 @@ def twin(
                 return handle_torch_function(functional, (), *args, **kwargs)
             x = args[lead] if len(args) > lead else kwargs.get(lead_name)
             x = x[0] if isinstance(x, (list, tuple)) and x else x
-            result = NotImplemented
+            result: Any = NotImplemented
             if isinstance(x, Tensor) and _covered(x, (*args, *kwargs.values())) and (compiling or not _switch.stock):
                 if autocast is not None and private.autocast_active():
                     result = with_autocast(autocast, ours, x, *args, **kwargs)

@@ -72,8 +72,8 @@ def _bytes(count: int) -> str:
 def summary(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Summary:
     """Run the model forward, as it is and on PyTorch's own ops, and tabulate what each layer holds for backward.
 
-    A storage counts once, for the first layer that holds it. Parameters, buffers and the inputs do not count. The model,
-    the inputs and the random generators are left as they were.
+    A storage counts once, for the first layer that holds it. Parameters, buffers and the inputs do not count. The
+    model, the inputs and the random generators are left as they were.
     """
     rows = _survey(model, inputs, keywords)
     with stock_only():

@@ -23,12 +23,12 @@ class Heads(NamedTuple):
     """A matrix for each head, with contiguous rows. The heads are counted along three dimensions."""
 
     data: Any
-    steps: tuple[int, int, int]
+    steps: tuple[int, ...]
     row_step: int
 
 
 class Shape(NamedTuple):
-    batch: tuple[int, int, int]
+    batch: tuple[int, ...]
     queries: int
     keys: int
     key_width: int

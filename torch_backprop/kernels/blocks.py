@@ -59,7 +59,7 @@ def _even_cut(total: int, most: int) -> int:
 def schedule(
     tiles: tuple[int, int, int], most: int, outputs: int, filter_size: int, threads: int, weight: int = 1
 ) -> Schedule:
-    """For blocks of up to `most` tiles that are each `weight` rows of a product, and filters of `filter_size` elements."""
+    """For blocks of up to `most` tiles, each `weight` rows of a product, and filters of `filter_size` elements."""
     count, rows, columns = tiles
     most = min(most, math.ceil(math.prod(tiles) / threads)) if outputs <= PANEL else most
     block_columns = _even_cut(columns, most)
@@ -68,7 +68,7 @@ def schedule(
     blocks = math.ceil(count / block_images) * math.ceil(rows / block_rows) * math.ceil(columns / block_columns)
 
     def duration(width: int, groups: int) -> float:
-        """Each slice prepares the input again, and each group the filters. The constants are those costs, in products."""
+        """Each slice prepares the input again, and each group the filters. The constants are those costs."""
         my_tiles = math.ceil(blocks / groups) * block_images * block_rows * block_columns * weight
         return math.ceil(math.ceil(outputs / width) * groups / threads) * (my_tiles * (width + 24) + 32 * width)
 

@@ -22,7 +22,9 @@ def _method(weight_shape: Any, y_shape: Any, geometry: Any, form: torch.memory_f
     few_inputs = inputs < LANES // 2  # most lanes of a transformed tile would be empty
     if winograd.suits(weight_shape, y_shape, geometry) and (transposed or not few_inputs or paths.forced()):
         return winograd
-    return direct if form == torch.contiguous_format or few_inputs or paths.forced() else None
+    # oneDNN's copies of NCHW tensors matter only while each pixel takes little arithmetic.
+    light = weight_shape[2] * weight_shape[3] <= 9 * geometry.stride[0] * geometry.stride[1]
+    return direct if (form == torch.contiguous_format and light) or few_inputs or paths.forced() else None
 
 
 def _as_rows(geometry: Any, *shapes: Any) -> tuple[Any, ...]:

@@ -50,9 +50,9 @@ class Plan(NamedTuple):
 
 def run(formula: Callable[..., Any], args: tuple[Any, ...], dims: tuple[int, ...] | None, out: Tensor | None) -> Any:
     """The formula's results, or their sums over `dims`."""
-    signatures = []
+    signatures: list[Signature] = []
     for arg in args:
-        kind = type(arg)
+        kind: Any = type(arg)
         if kind in _NUMBERS:
             signatures.append(_NUMBERS[kind])
         elif kind is Packed:

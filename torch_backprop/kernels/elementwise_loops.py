@@ -123,7 +123,13 @@ def _flusher(across_lanes: bool) -> Any:
                 else:
                     old = simd.load_lanes(context, builder, kind, array, *args[1:3])
                     simd.store_lanes(
-                        context, builder, kind, array, *args[1:3], builder.fadd(old, builder.fpext(vector, old.type))
+                        context,
+                        builder,
+                        kind,
+                        array,
+                        args[1],
+                        args[2],
+                        builder.fadd(old, builder.fpext(vector, old.type)),
                     )
 
         return types.void(totals, types.intp, types.intp, sums), generate

@@ -94,9 +94,11 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
         return (math.ceil(rows / down) + 24) * math.ceil(panels / (parts // down))
 
     down = min((each for each in range(1, parts + 1) if parts % each == 0), key=duration)
-    steps = _ROWS, math.ceil(depth / math.ceil(depth / _DEPTH)), _COLUMNS
-    left = scratch_matrix(steps[1], _ROWS)
-    scratch = left, Scratch(packed_size(steps[1], min(columns, _COLUMNS))), scratch_matrix(_ROWS, LANES)
+    # A transposed left operand is copied too, and the two copies share the cache.
+    height, width = (_ROWS, _COLUMNS) if a.is_contiguous() else (_ROWS // 2, _COLUMNS * 3 // 4)
+    steps = height, math.ceil(depth / math.ceil(depth / _DEPTH)), width
+    left = scratch_matrix(0 if a.is_contiguous() else steps[1], height)
+    scratch = left, Scratch(packed_size(steps[1], min(columns, width))), scratch_matrix(_ROWS, LANES)
     bias = c.new_empty(0) if bias is None else bias.contiguous()
     _product(parts, _matrix(a), _matrix(b), bias, c, (rows, depth, columns), down, steps, *scratch)
     return c

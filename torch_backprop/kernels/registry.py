@@ -18,21 +18,24 @@ from torch_backprop.kernels import primitives
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# formula: (kernel, fingerprint of the formula that the kernel was tested against)
+# How many elements make a kernel worthwhile depends on how slow its formula is.
+_FEW, _SOME, _MANY = 1 << 10, 1 << 13, 1 << 15
+
+# formula: (kernel, the fewest elements that it runs on, fingerprint of the formula that it was tested against)
 KERNELS = {
-    "product": ("products.product", "e03d6d46"),
-    "convolve": ("convolution.convolve", "61b959cf"),
-    "convolve_transposed": ("convolution.convolve_transposed", "bd49c0d7"),
-    "weight_gradient": ("convolution.weight_gradient", "d28e08c5"),
-    "window_maxima": ("pooling.window_maxima", "6511d05b"),
-    "route_to_maxima": ("pooling.route_to_maxima", "2f899b87"),
-    "attend": ("attention.attend", "6c8caf9a"),
-    "attend_backward": ("attention.attend_backward", "efc49ac3"),
-    "run_forward": ("recurrent.run_forward", "701a1550"),
-    "recall": ("recurrent.recall", "023cb2d4"),
-    "run_backward": ("recurrent.run_backward", "a5c1ecca"),
-    "resample": ("resampling.resample", "d9896ffa"),
-    "resample_adjoint": ("resampling.resample_adjoint", "13ce9c21"),
+    "product": ("products.product", _MANY, "e03d6d46"),
+    "convolve": ("convolution.convolve", _MANY, "61b959cf"),
+    "convolve_transposed": ("convolution.convolve_transposed", _MANY, "bd49c0d7"),
+    "weight_gradient": ("convolution.weight_gradient", _MANY, "d28e08c5"),
+    "window_maxima": ("pooling.window_maxima", _FEW, "6511d05b"),
+    "route_to_maxima": ("pooling.route_to_maxima", _FEW, "2f899b87"),
+    "attend": ("attention.attend", _SOME, "6c8caf9a"),
+    "attend_backward": ("attention.attend_backward", _SOME, "e99492f9"),
+    "run_forward": ("recurrent.run_forward", _SOME, "701a1550"),
+    "recall": ("recurrent.recall", _SOME, "023cb2d4"),
+    "run_backward": ("recurrent.run_backward", _SOME, "a5c1ecca"),
+    "resample": ("resampling.resample", _FEW, "d9896ffa"),
+    "resample_adjoint": ("resampling.resample_adjoint", _FEW, "13ce9c21"),
 }
 
 # Library primitives that come next, on any device and under any tracer.
@@ -64,7 +67,7 @@ def _suits_kernels(tensor: Tensor) -> bool:
 
 def accelerated(formula: Callable[P, R]) -> Callable[P, R]:
     """Let a kernel stand in for this formula on large inputs. A kernel declines by returning `NotImplemented`."""
-    path, tested = KERNELS.get(formula.__name__, ("", ""))
+    path, least, tested = KERNELS.get(formula.__name__, ("", 0, ""))
     if fingerprint(formula) != tested:  # an edit must take effect on large inputs too
         warnings.warn(f"{formula.__name__} was edited, so it runs as written, without its kernel", stacklevel=2)
         return formula
@@ -76,7 +79,7 @@ def accelerated(formula: Callable[P, R]) -> Callable[P, R]:
         if paths.eager():
             tensors = [arg for arg in args if isinstance(arg, Tensor)]
             sizes = [tensor.numel() for tensor in tensors]
-            if min(sizes) and paths.kernel_sized(max(sizes)) and all(map(_suits_kernels, tensors)):
+            if min(sizes) and paths.kernel_sized(max(sizes), least) and all(map(_suits_kernels, tensors)):
                 result = _load(path)(*args, **kwargs)
         if result is NotImplemented and primitive is not None and paths.kernel_policy() != "never":
             result = primitive(*args, **kwargs)

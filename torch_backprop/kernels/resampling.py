@@ -90,7 +90,7 @@ def _resample(
 
 
 @functools.lru_cache(maxsize=64)
-def _tables(axes: tuple[Any, ...], kind: type, adjoint: bool) -> tuple[int, Tensor, Tensor, Tensor]:
+def _tables(axes: tuple[Any, ...], kind: str, adjoint: bool) -> tuple[int, Tensor, Tensor, Tensor]:
     """The largest panel, the passes and their tables: a few entries for each row or column of an image.
 
     `kind` is only a key: named tuples of different kinds compare equal.
@@ -112,7 +112,7 @@ def _run(x: Tensor, axes: tuple[Any, ...], form: torch.memory_format, adjoint: b
     if not suits_panels(x):
         return NotImplemented
     y = fresh((*x.shape[:2], *(axis.size if adjoint else axis.count for axis in axes)), form)
-    largest, *tables = _tables(axes, type(axes[0]), adjoint)
+    largest, *tables = _tables(axes, type(axes[0]).__name__, adjoint)
     launch_on_panels(_resample, images(x), y, adjoint, *tables, Scratch(largest * LANES), Scratch(largest * LANES))
     return y.data
 

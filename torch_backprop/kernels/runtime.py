@@ -48,7 +48,7 @@ class Scratch(NamedTuple):
 
 
 class Buffer(NamedTuple):
-    """Stands for a tensor that is given at each launch. With `per_thread`, each thread gets the next `elements` of it."""
+    """Stands for a tensor given at each launch. With `per_thread`, each thread gets the next `elements` of it."""
 
     elements: int
     dtype: torch.dtype = torch.float32

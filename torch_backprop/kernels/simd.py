@@ -301,7 +301,9 @@ def store(typer: Any, array: Any, at: Any, count: Any, vector: Any) -> Any:
     """Write the first `count` lanes to `array[at:]`. A number stands for 16 copies of itself."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        store_floats(context, builder, array, *args[:3], converted(context, builder, args[3], vector, FLOATS))
+        store_floats(
+            context, builder, array, args[0], args[1], args[2], converted(context, builder, args[3], vector, FLOATS)
+        )
 
     return types.void(array, types.intp, types.intp, vector), generate
 
@@ -425,7 +427,7 @@ def _transposer(whole: bool) -> Any:
                     pair = vectors[row], vectors[row + size]
                     vectors[row], vectors[row + size] = (builder.shuffle_vector(*pair, lanes) for lanes in (low, high))
             for column, vector in enumerate(vectors):
-                store_floats(*place(1, column), vector)
+                store_floats(*(*place(1, column), vector))
 
         return types.void(source, target, *[types.UniTuple(types.intp, 4)] * 2), generate
 

@@ -126,7 +126,7 @@ def _restore(part: int, parts: int, x: Images, bias: Array, padding: tuple[int, 
                 write_run(y, image, channel, 0, y.pixels, work.panel, LANES)
 
 
-def restore(x: Images, bias: Tensor, padding: tuple[int, int], y: Images) -> None:
+def restore(x: Images, bias: Tensor, padding: tuple[int, ...], y: Images) -> None:
     cells = max(x.pixels, y.pixels) + 1
     lists = [Scratch(size, torch.int32) for size in (cells, cells, cells, 4 << (cells - 1).bit_length())]
     work = Work(Scratch(cells * LANES), *lists)

@@ -57,7 +57,7 @@ def _a_transposed(m0: Vector, m1: Vector, m2: Vector, m3: Vector, m4: Vector, m5
 
 
 def _on_both_sides(matrix: Any, inputs: int, outputs: int) -> Any:
-    """Apply a matrix to the columns and then the rows of a square of vectors. A place is (start, row step, column step)."""
+    """Apply a matrix to the columns, then the rows, of a square of vectors at (start, row step, column step)."""
     times, place_type = inlined(matrix), types.UniTuple(types.intp, 3)
     recovers = outputs < inputs
     line_in, line_out = types.UniTuple(simd.FLOATS, inputs), types.UniTuple(simd.FLOATS, outputs)
@@ -83,7 +83,7 @@ def _on_both_sides(matrix: Any, inputs: int, outputs: int) -> Any:
                 row = transform([column[i] for column in columns])
                 row = [builder.fadd(vector, args[4]) for vector in row] if recovers else row
                 for j, vector in enumerate(row):
-                    simd.store_floats(*cell(2, i, j), vector)
+                    simd.store_floats(*(*cell(2, i, j), vector))
                 totals.append(functools.reduce(builder.fadd, row))
             return functools.reduce(builder.fadd, totals)
 

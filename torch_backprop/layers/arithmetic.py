@@ -13,7 +13,7 @@ def _shape(value: Tensor | float) -> tuple[int, ...]:
 
 
 class AddFunction(Function):
-    """y = a + alpha b. Both inputs get the gradient, summed over any dimension they were broadcast along. Saves nothing."""
+    """y = a + alpha b. Both inputs get the gradient, summed wherever they were broadcast. Saves nothing."""
 
     replayable = overwrites = True
 

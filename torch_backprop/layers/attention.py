@@ -128,9 +128,10 @@ def attend_backward(
     needs_dq, needs_dk, needs_dv, needs_dmask = needs
     dy, q, k, v = [by_head(each, options.batch) for each in (dy, q, k, v)]
     dq, dk, dv = [], [], []
-    dmask = torch.zeros_like(mask.reshape(-1, *mask.shape[-2:])) if needs_dmask else None
+    dmask: Any = torch.zeros_like(mask.reshape(-1, *mask.shape[-2:])) if needs_dmask else None
     for group in blocks(q, k):
-        dk_sum = dv_sum = 0
+        dk_sum: Any = 0
+        dv_sum: Any = 0
         for block in group:
             weights, dy_block = weights_of(block, q, k, mask, options), block.rows_of(dy)
             drop = dropout_for(block, weights, q.shape[1], key1, key2, options.dropout)

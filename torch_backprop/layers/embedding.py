@@ -108,8 +108,8 @@ def bag_sizes(bags: Tensor, count: int) -> Tensor:
 class EmbeddingBagFunction(Function):
     """y is the sum or mean of each bag's rows, each times its own factor if there are `factors`.
 
-    Every row of a bag gets the bag's dy, times its factor or divided by the bag's size. A factor gets dy . row. Saves the
-    ids and where the bags start.
+    Every row of a bag gets the bag's dy, times its factor or divided by the bag's size. A factor gets dy . row.
+    Saves the ids and where the bags start.
     """
 
     @staticmethod

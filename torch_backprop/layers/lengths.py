@@ -61,7 +61,10 @@ class PairwiseDistance(nn.PairwiseDistance):
 
 
 class NormalizeFunction(Function):
-    """y = x / n, where n = max(|x|, eps). dx = (dy - sum(dy y) d|x|/dx) / n, without the second term below eps. Saves x."""
+    """y = x / n, where n = max(|x|, eps). dx = (dy - sum(dy y) d|x|/dx) / n.
+
+    Below eps the second term drops out. Saves x.
+    """
 
     replayable = needs_float32 = True
 

@@ -1,4 +1,6 @@
-"""Matrix products. For the fully connected layer x is (..., inputs), weight is (outputs, inputs), and y is (..., outputs)."""
+"""Matrix products. For a linear layer x is (..., inputs), weight is (outputs, inputs), and y is (..., outputs)."""
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -116,7 +118,8 @@ class BilinearFunction(Function):
     def backward(ctx: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
         a, b, weight = ctx.saved_tensors
         needs_da, needs_db, needs_dweight, needs_dbias = ctx.needs_input_grad
-        da, db, dweight = [], [], 0
+        da, db = [], []
+        dweight: Any = 0
         for a_rows, b_rows, dy_rows in zip(*[_in_pieces(each, weight) for each in (a, b, dy)], strict=True):
             if needs_da or needs_db:
                 mixed = product(dy_rows, weight.flatten(1)).view(-1, *weight.shape[1:])

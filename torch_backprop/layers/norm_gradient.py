@@ -75,8 +75,8 @@ def rescaled(dy: Tensor, rstd: Tensor, weight: Tensor | float) -> Tensor:
 class NormFunction(Function):
     """y = weight z + bias, where z = (x - mean) rstd and rstd = 1 / sqrt(variance + eps).
 
-    dbias = sum(dy), dweight = sum(dy z), and dz = weight dy. With running statistics, dx = rstd dz. With x's own, moving
-    one element also moves the mean and the variance, which takes out of dz its mean and its component along z:
+    dbias = sum(dy), dweight = sum(dy z), and dz = weight dy. With running statistics, dx = rstd dz. With x's own,
+    moving one element also moves the mean and the variance, which takes out of dz its mean and its component along z:
 
         dx = rstd (dz - mean(dz) - z mean(dz z))
 
@@ -108,7 +108,9 @@ class NormFunction(Function):
             rstd = (variance + scheme.eps).rsqrt()
 
         through_statistics = needs_dx and scheme.own_statistics
-        dx = dweight = dbias = None
+        dx: Any = None
+        dweight: Any = None
+        dbias: Any = None
         if through_statistics and all(dim in scheme.shared for dim in scheme.dims):
             # The weight is constant within each sum, so one pass over x serves all three gradients.
             dweight, dbias = with_and_without_z.sum(dy, x, mean, rstd, 1.0, dims=scheme.dims)

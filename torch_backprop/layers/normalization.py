@@ -101,9 +101,11 @@ def _batch_norm_layer(norm: Any, x: Tensor) -> Tensor:
         if momentum is None:  # a plain average of all batches so far
             momentum = 1 / float(norm.num_batches_tracked)
     tracking = norm.track_running_stats or not norm.training
-    running = (norm.running_mean, norm.running_var) if tracking else (None, None)
+    mean, variance = (norm.running_mean, norm.running_var) if tracking else (None, None)
     from_batch = norm.training or (norm.running_mean is None and norm.running_var is None)
-    return batch_norm(x, *running, norm.weight, norm.bias, from_batch, 0.0 if momentum is None else momentum, norm.eps)
+    return batch_norm(
+        x, mean, variance, norm.weight, norm.bias, from_batch, 0.0 if momentum is None else momentum, norm.eps
+    )
 
 
 class BatchNorm1d(nn.BatchNorm1d):

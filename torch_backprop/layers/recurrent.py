@@ -141,7 +141,7 @@ class RecurrentFunction(Function):
                 dfrom_x, dfrom_h, dprojection, *dfirst[number] = run_backward(
                     dy_side, kept[2 * number], befores, w.hidden, w.projection, sweep, *dlast
                 )
-                dbias = column_sums(dfrom_x) if need.input_bias or need.hidden_bias else None
+                dbias: Any = column_sums(dfrom_x) if need.input_bias or need.hidden_bias else None
                 dweights[number] = Weights(
                     product(dfrom_x.T, inputs) if need.input else None,
                     product(dfrom_h.T, previous) if need.hidden else None,
@@ -221,9 +221,8 @@ def _sequence_functional(cell: Cell, stock: Any) -> Any:
         width, weights = len(flat) // (layers * directions), []
         for start in range(0, len(flat), width):
             given = flat[start : start + width]
-            weights.append(
-                Weights(*given[:2], *(given[2:4] if has_biases else (None, None)), given[-1] if width % 2 else None)
-            )
+            biases = given[2:4] if has_biases else (None, None)
+            weights.append(Weights(given[0], given[1], biases[0], biases[1], given[-1] if width % 2 else None))
         fused = cell.states == 2 and not packed and width % 2 == 0
         stack = Stack(cell, sizes, layers, directions, dropout if training else 0.0)
         result = _recur_under_autocast(x, first, stack, weights, fused)

@@ -61,7 +61,7 @@ def run_forward(
 
 @accelerated
 def recall(records: Tensor, sweep: Sweep, *state: Tensor) -> tuple[Tensor, Tensor]:
-    """From the records: the outputs, as they were before any projection, and the parts of the state before each step."""
+    """From the records: the outputs, before any projection, and the parts of the state before each step."""
     if state[0].shape != state[-1].shape:  # a projected h, which no record depends on
         state = (torch.zeros_like(state[-1]), *state[1:])
     outputs, befores = [], []
@@ -76,7 +76,8 @@ def recall(records: Tensor, sweep: Sweep, *state: Tensor) -> tuple[Tensor, Tenso
 
 def previous_outputs(outputs: Tensor, first: Tensor, sweep: Sweep) -> Tensor:
     """The h that each row's step started from."""
-    state, previous = (first,), []
+    state: Parts = (first,)
+    previous = []
     for step in sweep.steps():
         previous.append(active(state, step)[0])
         state = updated(state, (outputs[step],))

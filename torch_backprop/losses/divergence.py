@@ -6,7 +6,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torch_backprop.core import Autocast, Context, Function, apply, twin
-from torch_backprop.losses.reduction import REDUCTIONS, chosen, in_common, reduced, unreduced
+from torch_backprop.kernels import pointwise
+from torch_backprop.losses.reduction import REDUCTIONS, chosen, in_common, reduced_formula, unreduced
+
+
+@pointwise
+def divergence(x: Tensor, p: Tensor) -> Tensor:
+    return p * (torch.log(torch.where(p == 0, 1.0, p)) - x)
+
+
+@pointwise
+def divergence_from_logs(x: Tensor, log_p: Tensor) -> Tensor:
+    return torch.exp(log_p) * (log_p - x)
 
 
 class KLDivFunction(Function):
@@ -21,7 +32,7 @@ class KLDivFunction(Function):
     def forward(ctx: Context, x: Tensor, target: Tensor, log_target: bool, reduction: str) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, target)
         ctx.log_target, ctx.reduction = log_target, reduction
-        return reduced(target.exp() * (target - x) if log_target else target.xlogy(target) - target * x, reduction)
+        return reduced_formula(divergence_from_logs if log_target else divergence, reduction, x, target)
 
     @staticmethod
     def backward(ctx: Context, dloss: Tensor) -> tuple[Tensor | None, ...]:
@@ -31,7 +42,7 @@ class KLDivFunction(Function):
         p = target.exp() if ctx.log_target else target
         if needs_dtarget:  # p / p is the 1, and makes it NaN at p = 0, as in PyTorch
             dtarget = dlosses * (p * (target + 1 - x) if ctx.log_target else p.log() + p / p - x)
-        return -p * dlosses if needs_dx else None, dtarget, None, None
+        return p * -dlosses if needs_dx else None, dtarget, None, None
 
 
 @twin(F.kl_div, Autocast.FLOAT32)

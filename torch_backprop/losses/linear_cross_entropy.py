@@ -66,7 +66,10 @@ class LinearCrossEntropyFunction(Function):
         x, table, bias, target, weight = ctx.saved_tensors
         needs_dx, needs_dtable, needs_dbias, needs_dtarget = ctx.needs_input_grad[:4]
         dlosses = unreduced(dloss, ctx.options.reduction, divisor(target, weight, ctx.options))
-        dx, dtarget, dtable, dbias = [], [], 0, 0
+        dx: list[Tensor] = []
+        dtarget: list[Any] = []
+        dtable: Any = 0
+        dbias: Any = 0
         for piece in pieces(x, table):
             dpiece = dlosses.narrow(0, piece.start, len(x[piece])) if dlosses.dim() else dlosses
             arguments = dpiece, logits_of(x[piece], table, bias), widen(target[piece]), weight, ctx.options

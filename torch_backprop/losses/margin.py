@@ -23,7 +23,10 @@ def ranking_pull(a: Tensor, b: Tensor, target: Tensor, margin: float, factor: Te
 
 
 class MarginRankingFunction(Function):
-    """loss = max(0, margin - target (a - b)), with a target of 1 or -1. Up to the margin, da = -target = -db. Saves all three."""
+    """loss = max(0, margin - target (a - b)), with a target of 1 or -1.
+
+    Up to the margin, da = -target = -db. Saves all three.
+    """
 
     @staticmethod
     def forward(ctx: Context, a: Tensor, b: Tensor, target: Tensor, margin: float, reduction: str) -> Tensor:

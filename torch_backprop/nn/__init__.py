@@ -1,9 +1,12 @@
 """`torch.nn`, with our twins in place of PyTorch's. Every other name is PyTorch's own."""
 
-# ruff: noqa: F401, F403
+# ruff: noqa: E402, F401, F403
 # mypy: disable-error-code="assignment, no-redef"
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:  # type checkers keep a name's first meaning
+    import torch_backprop.nn.functional as functional
 
 import torch.nn
 from torch.nn import *
