@@ -56,7 +56,7 @@ def run(formula: Callable[..., Any], args: tuple[Any, ...], dims: tuple[int, ...
         if kind in _NUMBERS:
             signatures.append(_NUMBERS[kind])
         elif kind is Packed:
-            signatures.append((BITS, *arg.layout, arg.bits))
+            signatures.append((BITS, arg.layout.shape, arg.layout.strides, arg.bits))
         elif isinstance(tensor := arg.like if kind is Positions else arg, Tensor) and paths.kernel_can_read(tensor):
             signatures.append((POSITIONS if kind is Positions else MOVING, tensor.shape, tensor.stride(), tensor.dtype))
         else:

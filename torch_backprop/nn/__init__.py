@@ -1,6 +1,6 @@
 """`torch.nn`, with our twins in place of PyTorch's. Every other name is PyTorch's own."""
 
-# ruff: noqa: E402, F401, F403
+# ruff: noqa: F401, F403
 # mypy: disable-error-code="assignment, no-redef"
 
 from typing import TYPE_CHECKING, Any
