@@ -70,10 +70,10 @@ def test_batched_gradients_have_no_memory_of_their_own():
     assert private.has_own_memory(x)
 
 
-def test_saved_objects_and_reshaped():
+def test_stored_tensors_and_reshaped():
     x = torch.ones(2, 3, requires_grad=True)
     y = x.sin()
-    assert [each is x for each in private.saved_objects(y.grad_fn)] == [True]
+    assert [each.is_set_to(x) for each in private.stored_tensors(y.grad_fn)] == [True]
     assert private.base(private.reshaped(torch.ones(6), (2, 3))) is None
 
 

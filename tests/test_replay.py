@@ -17,7 +17,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import torch_backprop as tb
-from tests.helpers import Call, assert_all_near, assert_near, graph_nodes, run, watch_backward
+from tests.helpers import Call, assert_all_near, assert_near, run, watch_backward
 from torch_backprop.core import private, recipes, replay
 
 pytestmark = pytest.mark.usefixtures("always")
@@ -43,9 +43,11 @@ def pair(model, device="cpu"):
     return tb.convert(copy.deepcopy(model).to(device)), model.to(device)
 
 
-def plans(outputs):
-    saved = [each for node in graph_nodes(outputs) for each in private.saved_objects(node)]
-    return [each.plan for each in saved if isinstance(each, replay.Saved) and each.plan]
+def plans(model, x):
+    """The plans that a forward pass leaves, and its output."""
+    with replay.audited() as entries:
+        y = model(x)
+    return [saved.plan for entry in entries if (saved := entry()) and saved.plan], y
 
 
 def activations_held(model, x=None):
@@ -76,7 +78,7 @@ def test_cheap_ops_are_replayed_with_the_gradients_of_storing_them(name, device)
     got = run(model, x, ours=True)[:5]
     torch.manual_seed(1)
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
-        assert not plans(model(x))
+        assert not plans(model, x)[0]
         torch.manual_seed(1)
         assert_all_near(got, run(model, x, ours=True)[:5], 1e-7)
 
@@ -102,7 +104,7 @@ def test_pytorchs_own_ops_save_recipes_too():
 
 
 def test_nothing_is_replayed_from_a_tensor_that_would_be_held_only_for_that():
-    assert not plans(tb.convert(nn.Sequential(conv(), nn.ReLU(), conv()))(torch.randn(SHAPE)))
+    assert not plans(tb.convert(nn.Sequential(conv(), nn.ReLU(), conv())), torch.randn(SHAPE))[0]
 
 
 def test_dense_blocks_hold_each_feature_map_once():
@@ -123,7 +125,7 @@ def test_a_residual_chain_replays_a_bounded_number_of_steps():
     model = tb.convert(
         nn.Sequential(conv(), norm(), nn.ReLU(), *(torchvision.models.resnet.BasicBlock(6, 6) for _ in range(30)))
     )
-    steps = [plan.steps for plan in plans(model(torch.randn(SHAPE)))]
+    steps = [plan.steps for plan in plans(model, torch.randn(SHAPE))[0]]
     assert 8 <= max(steps) <= recipes.MAX_STEPS
     assert activations_held(model) < 0.62 * activations_held(tb.revert(model))
 
@@ -250,9 +252,10 @@ def test_nothing_outlives_the_graph_even_without_the_cycle_collector(backward):
     model.norm.register_forward_hook(lambda _, __, y: kept.append(y if backward else y.detach()))  # it has a recipe
     gc.disable()
     try:
-        y = model(torch.randn(SHAPE))
-        held = [weakref.ref(tensor) for plan in plans(y) for tensor in plan.tensors() if tensor.numel() > 6]
+        found, y = plans(model, torch.randn(SHAPE))
+        held = [weakref.ref(tensor) for plan in found for tensor in plan.tensors() if tensor.numel() > 6]
         assert held
+        del found
         if backward:
             y.sum().backward()
         else:
@@ -293,7 +296,7 @@ def test_autocast(device):
     ours, _ = pair(block(), device)
     x = torch.randn(SHAPE, device=device, requires_grad=True)
     with torch.autocast(device, torch.bfloat16):
-        assert plans(ours(x))
+        assert plans(ours, x)[0]
         got = run(ours, x, ours=True)
         with torch.autograd.graph.save_on_cpu():
             assert all(map(torch.equal, got[:5], run(ours, x, ours=True)))

@@ -195,6 +195,8 @@ def test_torch_func(case, device):
     ]
 )
 def test_compiles_to_one_graph_with_our_backward_in_it(case, device):
+    if "momentum=None" in case.name and torch.__version__ < "2.10":
+        pytest.skip("PyTorch's own layer does not compile whole either")
     torch.compiler.reset()
     graphs = []
 
@@ -274,7 +276,8 @@ def test_functionals_have_the_signatures_of_their_twins():
     for stock, ours in TWINS.items():
         assert getattr(tb.nn.functional, ours.__name__) is ours
         assert pickle.loads(pickle.dumps(ours)) is ours
-        if inspect.isfunction(stock) and "args" not in (theirs := inspect.signature(stock).parameters):
+        in_pytorch = inspect.isfunction(stock) and stock.__module__.startswith("torch.")
+        if in_pytorch and "args" not in (theirs := inspect.signature(stock).parameters):
             mine = inspect.signature(ours).parameters
             assert [(name, each.default) for name, each in theirs.items()] == [
                 (name, mine[name].default) for name in list(mine)[: len(theirs)]

@@ -1,6 +1,7 @@
 """Every private PyTorch name that the library uses. `tests/test_private.py` pins what each one does."""
 
-from collections.abc import Iterator, Sequence
+import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -74,12 +75,22 @@ def saved_tensor_hooks_allowed() -> bool:
     return _C._autograd._saved_tensors_hooks_is_enabled()
 
 
-def saved_objects(node: Node) -> Iterator[object]:
-    """What a graph node holds for backward: tensors, or whatever a pack hook made of them."""
+def stored_tensors(node: Node) -> list[Tensor]:
+    """The tensors that a graph node holds as they are, and not through hooks. Asking is possible only once."""
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor.detach())
+        return found[-1]
+
     for name in dir(node):
         if name.startswith("_raw_saved_"):
             saved = getattr(node, name)
-            yield from (slot.data for slot in (saved if isinstance(saved, (tuple, list)) else (saved,)))
+            for slot in saved if isinstance(saved, (tuple, list)) else (saved,):
+                with contextlib.suppress(RuntimeError):  # it is None, or has hooks already
+                    slot.register_hooks(note, lambda tensor: tensor)
+    tensors, found = found, []  # the node keeps `note` alive
+    return tensors
 
 
 def function_of(node: Node) -> type | None:

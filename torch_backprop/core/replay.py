@@ -7,6 +7,9 @@ of PyTorch's own.
 
 from __future__ import annotations
 
+import contextlib
+import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,6 +18,23 @@ from torch import Tensor
 
 from torch_backprop.core import ledger, paths, private, recipes, recycling
 from torch_backprop.core.function import Function
+
+
+class _Audit(threading.local):
+    entries: list[weakref.ref[Saved]] | None = None
+
+
+_audit = _Audit()
+
+
+@contextlib.contextmanager
+def audited() -> Iterator[list[weakref.ref[Saved]]]:
+    """Yields a list that grows by each tensor saved through replay's hooks, in this block and thread."""
+    before, _audit.entries = _audit.entries, []
+    try:
+        yield _audit.entries
+    finally:
+        _audit.entries = before
 
 
 class Saved:
@@ -26,6 +46,8 @@ class Saved:
         self.version = private.version(tensor)
         self.plan: recipes.Plan | None = None
         self.held = False
+        if _audit.entries is not None:
+            _audit.entries.append(weakref.ref(self))
 
     def settle(self) -> None:
         """Swap the tensor for its recipe if possible. If not, let other recipes know that it is held."""

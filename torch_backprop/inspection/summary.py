@@ -89,6 +89,8 @@ class _Survey:
 
     names: dict[nn.Module, str]
     counted: set[int]
+    hooked: list[Any]  # what replay has saved since the last row
+    alive: list[Tensor] = field(default_factory=list)
     rows: dict[tuple[str, int], Row] = field(default_factory=dict)
     seen: set[Node] = field(default_factory=set)
     running: list[nn.Module] = field(default_factory=list)
@@ -115,7 +117,7 @@ class _Survey:
             owners = {_owner(node) for node in working}
             backward = owners.pop() if len(owners) == 1 else "mixed" if owners else "view" if nodes else "none"
             shape = tuple(tensors[0].shape) if tensors and not tensors[0].is_nested else None
-            self.rows[name, event] = Row(name, kind, shape, backward, sum(map(self._newly_held, nodes)))
+            self.rows[name, event] = Row(name, kind, shape, backward, self._newly_held(nodes))
 
     def _new_nodes(self, tensors: Iterable[Tensor]) -> Iterator[Node]:
         waiting = [tensor.grad_fn for tensor in tensors]
@@ -126,13 +128,18 @@ class _Survey:
                 waiting += [parent for parent, _ in node.next_functions]
                 yield node
 
-    def _newly_held(self, node: Node) -> int:
-        held = 0
-        for saved in private.saved_objects(node):
-            for tensor in saved.tensors() if isinstance(saved, replay.Saved) else tensors_in(saved):
-                if (address := _address(tensor)) is not None and address not in self.counted:
-                    self.counted.add(address)
-                    held += tensor.untyped_storage().nbytes()
+    def _newly_held(self, nodes: list[Node]) -> int:
+        tensors = [tensor for node in nodes for tensor in private.stored_tensors(node)]
+        tensors += [tensor for entry in self.hooked if (saved := entry()) for tensor in saved.tensors()]
+        self.hooked.clear()
+        sizes = {
+            address: tensor.untyped_storage().nbytes()
+            for tensor in tensors
+            if (address := _address(tensor)) is not None
+        }
+        held = sum(size for address, size in sizes.items() if address not in self.counted)
+        self.counted.update(sizes)
+        self.alive += tensors  # or a later tensor could get a counted address
         return held
 
 
@@ -162,9 +169,8 @@ def _survey(model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any])
         contextlib.ExitStack() as hooks,
     ):
         given = list(itertools.chain(model.parameters(), model.buffers(), tensors_in((inputs, keywords))))
-        survey = _Survey(
-            {module: name for name, module in model.named_modules()}, {_address(tensor) or 0 for tensor in given}
-        )
+        names = {module: name for name, module in model.named_modules()}
+        survey = _Survey(names, {_address(tensor) or 0 for tensor in given}, hooks.enter_context(replay.audited()))
         survey.seen.update(tensor.grad_fn for tensor in given if tensor.grad_fn is not None)
         for module in survey.names:
             hooks.enter_context(module.register_forward_pre_hook(survey.enter, prepend=True, with_kwargs=True))

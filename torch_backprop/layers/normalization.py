@@ -44,6 +44,11 @@ def _fit(x: Tensor, shape: Sequence[int], *parameters: Tensor | None) -> bool:
     return first_fits and alike(given[0], *given) and all(each.shape == shape for each in given)
 
 
+def _move(average: Tensor, latest: Tensor, momentum: float) -> None:
+    latest = latest.mean(0) if len(latest) > 1 else latest  # InstanceNorm has statistics for each sample
+    average.copy_(torch.lerp(average.to(latest.dtype), latest.reshape(-1), momentum))
+
+
 def _with_running_averages(
     op: type[NormFunction],
     x: Tensor,
@@ -68,9 +73,9 @@ def _with_running_averages(
         mean, variance = [scheme.aligned(each, x, 0.0) for each in running]
         return normalize_with(op, x, weight, bias, scheme, (mean.clone(), variance))
     mean, variance = moments(without_history(x), scheme)
-    for average, latest in zip(running, (mean, variance * (n / (n - 1))), strict=False):
-        latest = latest.detach().mean(0) if len(latest) > 1 else latest.detach()
-        average.copy_(torch.lerp(average.to(latest.dtype), latest.reshape(-1), momentum))
+    if running:
+        _move(running[0], mean.detach(), momentum)
+        _move(running[1], variance.detach() * (n / (n - 1)), momentum)
     return normalize_with(op, x, weight, bias, scheme, (mean, variance))
 
 

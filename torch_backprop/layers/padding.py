@@ -39,15 +39,14 @@ class Border(NamedTuple):
     def count(self) -> int:  # type: ignore[override]
         return self.before + self.size + self.after
 
-    @property
     def kept(self) -> int:
         return min(self.before, 0) + self.size + min(self.after, 0)
 
     def fits(self) -> bool:
         widest = max(self.before, self.after)
         return (
-            self.kept > 0
-            and {"reflect": widest < self.size, "replicate": True, "circular": widest <= self.kept}[self.mode]
+            self.kept() > 0
+            and {"reflect": widest < self.size, "replicate": True, "circular": widest <= self.kept()}[self.mode]
         )
 
     def table(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -58,7 +57,7 @@ class Border(NamedTuple):
             cells = cells.clamp(0, last)
         else:  # what is left after cropping wraps round
             first = max(-self.before, 0)
-            cells = first + (cells - first) % self.kept
+            cells = first + (cells - first) % self.kept()
         return cells, torch.ones_like(cells, dtype=dtype)
 
 

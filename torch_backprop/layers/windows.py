@@ -47,23 +47,10 @@ def adaptive(size: int, count: int) -> Axis:
 
 class Windows(NamedTuple):
     axes: tuple[Axis, ...]
-
-    @property
-    def sizes(self) -> tuple[int, ...]:
-        return tuple([axis.size for axis in self.axes])
-
-    @property
-    def counts(self) -> tuple[int, ...]:
-        return tuple([axis.count for axis in self.axes])
-
-    @property
-    def taps(self) -> int:
-        return math.prod([axis.taps for axis in self.axes])
-
-    @property
-    def offset_dtype(self) -> torch.dtype:
-        """The narrowest integer that can name a tap."""
-        return torch.uint8 if self.taps <= 1 << 8 else torch.int16 if self.taps <= 1 << 15 else torch.int32
+    sizes: tuple[int, ...]
+    counts: tuple[int, ...]
+    taps: int
+    offset_dtype: torch.dtype  # the narrowest integer that can name a tap
 
     def nearest_cells(self, device: torch.device) -> Tensor:
         """(windows, taps) indices into the flattened input.
@@ -84,6 +71,12 @@ class Windows(NamedTuple):
         return table
 
 
+def windows_of(axes: Sequence[Axis]) -> Windows:
+    taps = math.prod([axis.taps for axis in axes])
+    dtype = torch.uint8 if taps <= 1 << 8 else torch.int16 if taps <= 1 << 15 else torch.int32
+    return Windows(tuple(axes), tuple([axis.size for axis in axes]), tuple([axis.count for axis in axes]), taps, dtype)
+
+
 def sliding_windows(x: Tensor, dims: int, taps: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Any:
     taps = per_dimension(taps, dims, 1)
     stride = taps if stride is None or stride == () or stride == [] else per_dimension(stride, dims, 1)
@@ -95,7 +88,7 @@ def sliding_windows(x: Tensor, dims: int, taps: Any, stride: Any, padding: Any, 
     ]
     # A window whose taps are further apart than the input is long may step right over it.
     valid = all(axis.count > 0 and 2 * axis.padding <= axis.taps and axis.dilation <= axis.size for axis in axes)
-    return Windows(tuple(axes)) if valid else None
+    return windows_of(axes) if valid else None
 
 
 def on_batch(pool: Callable[[Tensor, Windows], Tensor], x: Tensor, windows: Windows) -> Tensor:
@@ -104,7 +97,7 @@ def on_batch(pool: Callable[[Tensor, Windows], Tensor], x: Tensor, windows: Wind
     if x.dim() == dims + 1:
         return on_batch(pool, x.contiguous().unsqueeze(0), windows).squeeze(0)
     if dims == 1:
-        return pool(x.unsqueeze(2), Windows((sliding(1, 1, 1, 0, 1, False), *windows.axes))).squeeze(2)
+        return pool(x.unsqueeze(2), windows_of((sliding(1, 1, 1, 0, 1, False), *windows.axes))).squeeze(2)
     return pool(x, windows)
 
 
@@ -115,4 +108,4 @@ def adaptive_windows(x: Tensor, dims: int, counts: Any) -> Windows | None:
     if isinstance(counts, (tuple, list)) and dims > 1:
         counts = [size if count is None else count for size, count in zip(sizes, counts, strict=True)]
     counts = per_dimension(counts, dims, 1)
-    return Windows(tuple([adaptive(*axis) for axis in zip(sizes, counts, strict=True)])) if counts else None
+    return windows_of([adaptive(*axis) for axis in zip(sizes, counts, strict=True)]) if counts else None

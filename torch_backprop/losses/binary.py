@@ -54,8 +54,10 @@ class BCEFunction(Function):
 
 
 def _valid(x: Tensor, target: Tensor, reduction: str, *weights: Tensor | None) -> bool:
-    fixed = all(weight is None or (not weight.requires_grad and expands_to(weight, x)) for weight in weights)
-    return reduction in REDUCTIONS and alike(x, target) and x.shape == target.shape and fixed
+    for weight in weights:
+        if weight is not None and (weight.requires_grad or not expands_to(weight, x)):
+            return False
+    return reduction in REDUCTIONS and alike(x, target) and x.shape == target.shape
 
 
 @twin(F.binary_cross_entropy, Autocast.REFUSED_OFF_CPU)

@@ -158,7 +158,7 @@ def triplet_margin_with_distance_loss(
 ) -> Tensor:
     if reduction not in REDUCTIONS or margin <= 0 or not anchor.dim() == positive.dim() == negative.dim():
         return NotImplemented
-    distance = distance_function or pairwise_distance
+    distance = pairwise_distance if distance_function is None else distance_function
     near, far = distance(anchor, positive), distance(anchor, negative)
     return apply(
         TripletFunction, *in_common(near, far, distance(positive, negative) if swap else far), margin, reduction
