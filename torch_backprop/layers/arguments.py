@@ -38,8 +38,9 @@ def expands_to(tensor: Tensor | None, x: Tensor) -> bool:
     """Is `tensor` None, or does it broadcast to the shape of `x`?"""
     if tensor is None or tensor.shape == x.shape:
         return True
-    pairs = zip(reversed(tensor.shape), reversed(x.shape), strict=False)
-    return tensor.dim() <= x.dim() and all(size == 1 or size == full for size, full in pairs)
+    if tensor.dim() > x.dim():
+        return False
+    return not [dim for dim in range(-tensor.dim(), 0) if tensor.shape[dim] != 1 and tensor.shape[dim] != x.shape[dim]]
 
 
 def within(values: Tensor, low: float, high: float) -> bool:
