@@ -7,13 +7,15 @@ from torch import Tensor
 
 from torch_backprop.core import private
 
+_POLICY = "TORCH_BACKPROP_KERNELS"
+
 # Below these element counts the bookkeeping costs more than it gains.
 KERNEL_ELEMENTS = 1 << 13
 SAVING_ELEMENTS = 1 << 13
 
 
 def kernel_policy() -> str:
-    policy = os.environ.get("TORCH_BACKPROP_KERNELS")
+    policy = os.environ.get(_POLICY) if torch.compiler.is_compiling() else private.environment_variable(_POLICY)
     if not policy:
         return "auto"
     if policy.lower() not in ("auto", "always", "never"):

@@ -1,6 +1,7 @@
 """Every private PyTorch name that the library uses. `tests/test_private.py` pins what each one does."""
 
 import contextlib
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -179,3 +180,10 @@ def backward_pass_number() -> int:
 
 def call_after_backward(callback: Any) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def environment_variable(name: str) -> str | None:
+    """`os.environ.get`, which is slow for a name that is not set: it raises and catches two exceptions."""
+    environment: Any = os.environ
+    value = environment._data.get(environment.encodekey(name))
+    return None if value is None else environment.decodevalue(value)
