@@ -18,7 +18,7 @@ from tests.helpers import Call, assert_all_near, assert_near, kernels, launches,
 from torch_backprop.core import pack, unpack
 from torch_backprop.core.packing import Packed
 from torch_backprop.kernels import accelerated, pointwise, registry
-from torch_backprop.layers import convolution, dropout, linear, noise, norm_gradient, rectifiers
+from torch_backprop.layers import attention, convolution, dropout, linear, noise, norm_gradient, rectifiers
 from torch_backprop.layers.sums import itself
 
 pytestmark = pytest.mark.usefixtures("always")
@@ -212,6 +212,22 @@ def test_product(rows, depth, columns, flip_a, flip_b, gap):
     b = torch.randn(columns, depth * gap)[:, ::gap].T if flip_b else torch.randn(depth, columns)
     bias = torch.randn(columns, 2)[:, 0]
     assert_near(linear.product(a, b, bias), linear.product.__wrapped__(*in_float64(a, b, bias)))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("arrange", [torch.Tensor.contiguous, torch.t, lambda b: b.repeat_interleave(2, 1)[:, ::2]])
+def test_large_products_run_on_onednn(arrange):
+    a, b, bias = torch.randn(1025, 1027), arrange(torch.randn(1027, 1027)), torch.randn(1027)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        got = linear.product(a, b, bias)
+    assert any("mkldnn" in event.key for event in profile.key_averages())
+    assert_near(got, linear.product.__wrapped__(*in_float64(a, b, bias)))
+
+
+def test_an_edited_helper_changes_the_fingerprint(monkeypatch):
+    before = registry.fingerprint(attention.attend.__wrapped__)
+    monkeypatch.setattr(attention, "weights_of", attention.by_head)
+    assert registry.fingerprint.__wrapped__(attention.attend.__wrapped__) != before
 
 
 @pointwise

@@ -1,7 +1,7 @@
 """A matrix product that packs its operands a cache's worth at a time.
 
 oneDNN's, as PyTorch offers it, first copies the whole right operand into fresh memory, and the left one if it is
-transposed. For a layer's weights and a modest batch those copies take a third as long as the product.
+transposed. Unless every side is long, those copies show in both the time and the peak memory of a step.
 """
 
 import math

@@ -27,13 +27,13 @@ KERNELS = {
     "convolve": ("convolution.convolve", _MANY, "61b959cf"),
     "convolve_transposed": ("convolution.convolve_transposed", _MANY, "bd49c0d7"),
     "weight_gradient": ("convolution.weight_gradient", _MANY, "d28e08c5"),
-    "window_maxima": ("pooling.window_maxima", _FEW, "6511d05b"),
-    "route_to_maxima": ("pooling.route_to_maxima", _FEW, "2f899b87"),
-    "attend": ("attention.attend", _SOME, "6c8caf9a"),
-    "attend_backward": ("attention.attend_backward", _SOME, "e99492f9"),
-    "run_forward": ("recurrent.run_forward", _SOME, "701a1550"),
-    "recall": ("recurrent.recall", _SOME, "023cb2d4"),
-    "run_backward": ("recurrent.run_backward", _SOME, "a5c1ecca"),
+    "window_maxima": ("pooling.window_maxima", _FEW, "42643baf"),
+    "route_to_maxima": ("pooling.route_to_maxima", _FEW, "6a0af6a9"),
+    "attend": ("attention.attend", _SOME, "7feb1ed9"),
+    "attend_backward": ("attention.attend_backward", _SOME, "f1e30e36"),
+    "run_forward": ("recurrent.run_forward", _SOME, "c7d43ed1"),
+    "recall": ("recurrent.recall", _SOME, "793ade08"),
+    "run_backward": ("recurrent.run_backward", _SOME, "f4662abb"),
     "resample": ("resampling.resample", _FEW, "d9896ffa"),
     "resample_adjoint": ("resampling.resample_adjoint", _FEW, "13ce9c21"),
 }
@@ -42,16 +42,21 @@ KERNELS = {
 PRIMITIVES: dict[str, Callable[..., Any]] = {"weight_gradient": primitives.weight_gradient}
 
 
+@functools.cache
 def fingerprint(formula: Callable[..., Any]) -> str:
-    """A digest of the formula's code that ignores comments, docstring, formatting and Python version."""
+    """A digest of the formula and the layers' helpers that it calls, apart from comments, docstrings and formatting."""
     definition = ast.parse(inspect.getsource(formula)).body[0]
     assert isinstance(definition, ast.FunctionDef)
     body = definition.body[1:] if ast.get_docstring(definition) else definition.body
-    words = [
-        f"{type(node).__name__} {[value for _, value in ast.iter_fields(node) if isinstance(value, (str, int, float))]}"
-        for statement in body
-        for node in ast.walk(statement)
-    ]
+    words = []
+    for node in (node for statement in body for node in ast.walk(statement)):
+        values = [value for _, value in ast.iter_fields(node) if isinstance(value, (str, int, float))]
+        words.append(f"{type(node).__name__} {values}")
+        if isinstance(node, ast.Call) and isinstance(node.func, (ast.Name, ast.Attribute)):
+            called = node.func.value if isinstance(node.func, ast.Attribute) else node.func  # `times` in `times.sum`
+            helper = inspect.unwrap(formula.__globals__.get(getattr(called, "id", ""), len))
+            if inspect.isfunction(helper) and ".layers." in helper.__module__ and helper.__name__ not in KERNELS:
+                words.append(fingerprint(helper))
     return hashlib.sha256(" ".join(words).encode()).hexdigest()[:8]
 
 

@@ -17,7 +17,7 @@ class Recipe:
 
 
 _RECIPES = {
-    "digits": Recipe(epochs=30, batch_size=64, lr=0.01),
+    "digits": Recipe(epochs=25, batch_size=48, lr=0.01),
     "mnist": Recipe(epochs=3, batch_size=128, lr=0.01, shift=1),
     "fashion-mnist": Recipe(epochs=8, batch_size=128, lr=0.01, shift=1, flip=True),
 }
