@@ -26,15 +26,11 @@ def _either_way_round(matrix: Tensor) -> Tensor:
     return matrix if matrix.is_contiguous() or matrix.T.is_contiguous() else matrix.contiguous()
 
 
-def on_onednn(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-    # For any other strides oneDNN drops to a reference loop that is a thousand times slower.
-    return private.onednn_linear(a, _either_way_round(b).T, None if bias is None else bias.contiguous())
-
-
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     worthwhile = outruns_mkl() and a.numel() * b.shape[1] >= _WORTHWHILE_MULTIPLICATIONS and min(*a.shape, *b.shape) > 1
     if not (worthwhile or paths.forced()):
         return NotImplemented
+    b = _either_way_round(b)
     if min(*a.shape, *b.shape) >= _LARGE and a.is_contiguous() and torch.backends.mkldnn.is_available():
-        return on_onednn(a, b, bias)
-    return packed_product.product(_either_way_round(a), _either_way_round(b), bias)
+        return private.onednn_linear(a, b.T, None if bias is None else bias.contiguous())
+    return packed_product.product(_either_way_round(a), b, bias)

@@ -31,6 +31,8 @@ class Options(NamedTuple):
     dropout: float = 0.0
     order: tuple[int, ...] | None = None  # of y's dimensions in memory, outermost first
 
+    # A kernel cannot import the layers, so these two hand it dropout's constants and its source of noise.
+
     def thinning(self) -> tuple[int, float]:
         return drop_threshold(self.dropout), survivor_scale(self.dropout)
 

@@ -9,6 +9,10 @@ from torch_backprop.kernels import pointwise
 from torch_backprop.layers.rectifiers import blocked
 
 
+def at_least(x: Tensor, floor: float) -> Tensor:
+    return torch.where(x < floor, floor, x)
+
+
 def clamp(x: Tensor, low: float, high: float) -> Tensor:
     return torch.where(x < low, low, torch.where(x > high, high, x))
 

@@ -8,12 +8,9 @@ from torch_backprop.core import Autocast, Context, Function, apply, twin
 from torch_backprop.kernels import pointwise
 from torch_backprop.layers.arguments import alike, expands_to, within
 from torch_backprop.layers.arithmetic import multiply
+from torch_backprop.layers.clipping import at_least
 from torch_backprop.layers.sigmoids import log_logistic
 from torch_backprop.losses.reduction import REDUCTIONS, chosen, in_common, reduced, unreduced
-
-
-def at_least(x: Tensor, floor: float) -> Tensor:
-    return torch.where(x < floor, floor, x)
 
 
 def weighted(values: Tensor, weight: Tensor | None) -> Tensor:

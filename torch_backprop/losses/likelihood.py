@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch_backprop.core import Autocast, Context, Function, apply, twin
 from torch_backprop.kernels import pointwise
 from torch_backprop.layers.arguments import within
-from torch_backprop.losses.binary import at_least
+from torch_backprop.layers.clipping import at_least
 from torch_backprop.losses.reduction import REDUCTIONS, chosen, in_common, reduced_formula, unreduced
 
 LOG_TWO_PI = math.log(2 * math.pi)

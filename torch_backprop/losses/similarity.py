@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch_backprop.core import Autocast, Context, Function, apply, twin
 from torch_backprop.kernels import pointwise
 from torch_backprop.layers.arguments import expands_to
+from torch_backprop.layers.clipping import at_least
 from torch_backprop.layers.lengths import pairwise_distance
-from torch_backprop.losses.binary import at_least
 from torch_backprop.losses.reduction import REDUCTIONS, chosen, in_common, reduced, reduced_formula, unreduced
 
 
