@@ -21,31 +21,31 @@ HOLDERS = {
 
 def test_a_free_buffer_is_reused():
     with recycling.forward_pass():
-        first = StorageWeakRef(memory.flat(ELEMENTS).untyped_storage())
-        assert first == StorageWeakRef(memory.flat(ELEMENTS).untyped_storage())
+        first = StorageWeakRef(memory.dense(ELEMENTS).untyped_storage())
+        assert first == StorageWeakRef(memory.dense(ELEMENTS).untyped_storage())
     assert first.expired()
 
 
 @pytest.mark.parametrize("holder", HOLDERS)
 def test_a_buffer_that_something_still_sees_is_not(holder):
     with recycling.forward_pass():
-        x = memory.flat(ELEMENTS)
+        x = memory.dense(ELEMENTS)
         address, held = private.storage_address(x), HOLDERS[holder](x)
         del x
-        assert private.storage_address(memory.flat(ELEMENTS)) != address
+        assert private.storage_address(memory.dense(ELEMENTS)) != address
         del held
 
 
 def test_a_buffer_shared_with_another_process_is_not():
     with recycling.forward_pass():
-        memory.flat(ELEMENTS).share_memory_()
-        assert not memory.flat(ELEMENTS).is_shared()
+        memory.dense(ELEMENTS).share_memory_()
+        assert not memory.dense(ELEMENTS).is_shared()
 
 
 def test_free_buffers_do_not_pile_up():
     with recycling.forward_pass():
         for extra in range(20):
-            memory.flat(ELEMENTS + extra)
+            memory.dense(ELEMENTS + extra)
         assert len(recycling.current_bin().storages) == 1
 
 

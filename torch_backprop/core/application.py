@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from torch_backprop.core import private, replay
 from torch_backprop.core.function import Context, Function
@@ -16,33 +17,34 @@ from torch_backprop.core.variants import HALF, Copy, in_place, into, narrow, wid
 def apply(op: type[Function], *args: Any, inplace: bool = False) -> Any:
     """`op.apply(*args)`, with replay, torch.func and half precision. `inplace` writes over the first argument."""
     x = args[0]
-    half = op.widens() and x.dtype in HALF
-    compiling = torch.compiler.is_compiling()
-    traced = compiling or private.transforms_active()
-
-    if inplace and (traced or half or not _safe_to_overwrite(x, args[1:])):
-        # The op may save its input, so it gets a copy. `copy_` knows all of autograd's rules for in-place edits.
-        return x.copy_(apply(op, *[arg.clone() if arg is x else arg for arg in args]))
-
-    if traced:
-        args = tuple([widen(arg) for arg in args]) if half else args
-        y = op.apply(*_distinct(args)) if compiling else transformed(op, args)
-        return narrow(y, x.dtype) if half else y
-
+    if is_compiling() or private.transforms_active():
+        return _apply_to_a_copy(op, args) if inplace else _apply_traced(op, args)
+    half = op.needs_float32 and x.dtype in HALF
+    if inplace and (half or not _safe_to_overwrite(x, args[1:])):
+        return _apply_to_a_copy(op, args)
     op = widened(op) if half else op
-    if not _recording(args):
-        return (in_place(op) if inplace else op).forward(Context((False,) * len(args)), *args)
-    if not inplace or op.overwrites:
-        return replay.apply(op, args, (in_place(op) if inplace else op).apply)
-    return replay.apply(op, (apply(Copy, x), *args[1:]), functools.partial(into(op).apply, x))
 
-
-def _recording(args: tuple[Any, ...]) -> bool:
     if torch.is_grad_enabled():
         for arg in args:
             if isinstance(arg, Tensor) and arg.requires_grad:
-                return True
-    return False
+                if not inplace:
+                    return replay.apply(op, args, op.apply)
+                if op.overwrites:
+                    return replay.apply(op, args, in_place(op).apply)
+                return replay.apply(op, (apply(Copy, x), *args[1:]), functools.partial(into(op).apply, x))
+    return (in_place(op) if inplace else op).forward(Context((False,) * len(args)), *args)
+
+
+def _apply_to_a_copy(op: type[Function], args: tuple[Any, ...]) -> Tensor:
+    """The op may save its input, so it gets a copy. `copy_` knows all of autograd's rules for in-place edits."""
+    return args[0].copy_(apply(op, *[arg.clone() if arg is args[0] else arg for arg in args]))
+
+
+def _apply_traced(op: type[Function], args: tuple[Any, ...]) -> Any:
+    half = op.widens() and args[0].dtype in HALF
+    wide = tuple([widen(arg) for arg in args]) if half else args
+    y = op.apply(*_distinct(wide)) if is_compiling() else transformed(op, wide)
+    return narrow(y, args[0].dtype) if half else y
 
 
 def _safe_to_overwrite(x: Tensor, others: tuple[Any, ...]) -> bool:
@@ -53,7 +55,7 @@ def _safe_to_overwrite(x: Tensor, others: tuple[Any, ...]) -> bool:
         and not x.is_inference()
         and not private.tracer_active()
         and is_dense(x)
-        and not any(other is x for other in others)
+        and id(x) not in map(id, others)
     )
 
 

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 
 class Context:
@@ -39,7 +40,7 @@ class Function(torch.autograd.Function):
     """Its inputs take no more room than its output, so a recipe may hold them even if nothing else does."""
 
     overwrites: ClassVar[bool] = False
-    """Backward does not need the first input, so an in-place call may overwrite it without keeping a copy."""
+    """Backward needs no large input or output, so an in-place call may overwrite the first without keeping a copy."""
 
     needs_float32: ClassVar[bool] = False
     """Both passes compute in float32 on half-precision inputs. What they save stays in half precision."""
@@ -56,4 +57,4 @@ class Function(torch.autograd.Function):
 
 def destination(ctx: Context) -> Tensor | None:
     """The tensor that `forward` should write its result into, or None for a new one."""
-    return None if torch.compiler.is_compiling() else getattr(ctx, "destination", None)
+    return None if is_compiling() else getattr(ctx, "destination", None)

@@ -61,6 +61,12 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.is_contiguous() or _dense_layout(tuple(tensor.shape), tensor.stride())[1]
 
 
+def extent(tensor: Tensor) -> int:
+    """How many elements of memory lie between the tensor's first and last, both included."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return tensor.numel() and 1 + sum([(size - 1) * stride for size, stride in steps])
+
+
 def memory_format(tensor: Tensor) -> torch.memory_format:
     """The format that PyTorch's convolutions and pools read off a tensor's strides and give to their result."""
     shape, strides, dims = tensor.shape, tensor.stride(), tensor.dim()

@@ -14,23 +14,18 @@ from torch import Tensor, UntypedStorage
 
 from torch_backprop.core import private
 from torch_backprop.core.function import Function
-from torch_backprop.core.layout import Layout
 
 
 class Holder(Protocol):
     tensor: Tensor | None
 
 
-class View(NamedTuple):
-    """Where a tensor lies in its storage."""
+View = tuple[Any, ...]
+"""Where a tensor lies in its storage: its shape, strides and offset."""
 
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int
 
-    @staticmethod
-    def of(tensor: Tensor) -> View:
-        return View(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+def view_of(tensor: Tensor) -> View:
+    return tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
 class Ingredient(NamedTuple):
@@ -42,8 +37,8 @@ class Recipe(NamedTuple):
     """A call of a cheap op. Its large tensor arguments are `Ingredient`s, and its small ones are copies."""
 
     op: type[Function]
-    args: tuple[Any, ...]
-    layout: Layout
+    args: list[Any]
+    view: View  # of the output
     depth: int
 
 
@@ -54,10 +49,12 @@ class Contents:
     copy while nothing shares the memory.
     """
 
-    def __init__(self, tensor: Tensor) -> None:
+    __slots__ = ("_snapshot", "dtype", "holders", "origin", "recipe", "version")
+
+    def __init__(self, tensor: Tensor, holders: set[weakref.ref[Holder]]) -> None:
         self.dtype = tensor.dtype
         self.version = private.version(tensor)
-        self.holders = holders_of(tensor)
+        self.holders = holders
         self.origin = weakref.ref(tensor)
         self.recipe: Recipe | None = None
         self._snapshot: weakref.ref[Tensor] | None = None
@@ -85,28 +82,28 @@ class Contents:
         return snapshot
 
 
-_contents: weakref.WeakKeyDictionary[UntypedStorage, Contents] = weakref.WeakKeyDictionary()
-_holders: weakref.WeakKeyDictionary[UntypedStorage, set[weakref.ref[Holder]]] = weakref.WeakKeyDictionary()
+# The entries are attributes of the storage's Python object, which PyTorch keeps for as long as the storage.
+_CONTENTS, _HOLDERS = "torch_backprop_contents", "torch_backprop_holders"
 
 
-def holders_of(tensor: Tensor) -> set[weakref.ref[Holder]]:
-    return _holders.setdefault(tensor.untyped_storage(), set())
+def is_held(tensor: Tensor) -> bool:
+    return bool(getattr(tensor.untyped_storage(), _HOLDERS, None))
 
 
-def hold(holder: Holder, tensor: Tensor) -> None:
-    holders = holders_of(tensor)
+def hold(holder: Holder, storage: UntypedStorage) -> None:
+    holders = vars(storage).setdefault(_HOLDERS, set())
     holders.add(weakref.ref(holder, holders.discard))
 
 
 def forget(storage: UntypedStorage) -> None:
-    _contents.pop(storage, None)
+    vars(storage).pop(_CONTENTS, None)
 
 
 def contents_of(tensor: Tensor) -> Contents | None:
     """The ledger's entry for this tensor, unless it was written to since."""
     if not private.is_copy_on_write(tensor):
         return None
-    contents = _contents.get(tensor.untyped_storage())
+    contents = getattr(tensor.untyped_storage(), _CONTENTS, None)
     intact = contents is not None and contents.dtype is tensor.dtype and contents.version == private.version(tensor)
     return contents if intact else None
 
@@ -115,24 +112,20 @@ def watch(tensor: Tensor) -> Contents | None:
     """The entry for this tensor, started now if need be. None if writes to it cannot be watched."""
     contents = contents_of(tensor)
     if contents is None:
-        storage = tensor.untyped_storage()
-        forget(storage)
-        if _may_mark(tensor) and mark(tensor):
-            contents = _contents[storage] = Contents(tensor)
+        storage, root = tensor.untyped_storage(), private.base(tensor)
+        root = tensor if root is None else root
+        if (
+            # PyTorch corrupts a marked storage that is resized, and only tensors without history can be.
+            root.requires_grad
+            # Optimisers and distributed wrappers keep the addresses of parameters.
+            and (type(root) is Tensor or not isinstance(root, torch.nn.Parameter))
+            # A storage that NumPy has seen is no longer resizable, and can be written to behind the mark's back.
+            and storage.resizable()
+            and mark(tensor)
+        ):
+            contents = Contents(tensor, vars(storage).setdefault(_HOLDERS, set()))
+        setattr(storage, _CONTENTS, contents)
     return contents
-
-
-def _may_mark(tensor: Tensor) -> bool:
-    root = private.base(tensor)
-    root = tensor if root is None else root
-    return (
-        # PyTorch corrupts a marked storage that is resized, and only tensors without history can be.
-        root.requires_grad
-        # Optimisers and distributed wrappers keep the addresses of parameters.
-        and not isinstance(root, torch.nn.Parameter)
-        # A storage that NumPy has seen is no longer resizable, and can be written to behind the mark's back.
-        and tensor.untyped_storage().resizable()
-    )
 
 
 def mark(tensor: Tensor) -> bool:

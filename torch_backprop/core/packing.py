@@ -27,7 +27,7 @@ def padded_count(elements: int) -> int:
 
 def pack(values: Tensor, limit: int = 2) -> Tensor | Packed:
     """Pack a mask, or bytes below `limit`. Values that are few, wide or being traced come back as they are."""
-    if limit > 16 or not (paths.eager() and paths.worth_saving(values)):
+    if limit > 16 or not (paths.eager() and paths.worth_packing(values)):
         return values
     bits = 1 if limit <= 2 else 2 if limit <= 4 else 4
     layout = layout_like(values)

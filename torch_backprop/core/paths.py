@@ -1,36 +1,47 @@
 """Which path a call may take. Kernels, bit packing and replay need real memory and nobody tracing the ops."""
 
+import functools
 import os
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from torch_backprop.core import private
 
 _POLICY = "TORCH_BACKPROP_KERNELS"
+_policy_as_set = private.environment_reader(_POLICY)
 
 # Below these element counts the bookkeeping costs more than it gains.
-KERNEL_ELEMENTS = 1 << 13
-SAVING_ELEMENTS = 1 << 13
+PACKING_ELEMENTS = 1 << 13
+REPLAY_ELEMENTS = 1 << 16
+
+
+@functools.cache
+def _parsed(policy: bytes | str | None) -> str:
+    name = os.fsdecode(policy or "auto")
+    if name.lower() not in ("auto", "always", "never"):
+        raise ValueError(f"TORCH_BACKPROP_KERNELS must be auto, always or never, not {name!r}")
+    return name.lower()
 
 
 def kernel_policy() -> str:
-    policy = os.environ.get(_POLICY) if torch.compiler.is_compiling() else private.environment_variable(_POLICY)
-    if not policy:
-        return "auto"
-    if policy.lower() not in ("auto", "always", "never"):
-        raise ValueError(f"TORCH_BACKPROP_KERNELS must be auto, always or never, not {policy!r}")
-    return policy.lower()
+    return (os.environ.get(_POLICY) or "auto").lower() if is_compiling() else _parsed(_policy_as_set())
+
+
+def eager_policy() -> str:
+    """The kernel policy, or "never" where something is watching the ops."""
+    return "never" if is_compiling() or private.watched() else _parsed(_policy_as_set())
 
 
 def forced() -> bool:
     """Should tuned paths run even where they are slower? Tests use this to reach them with small inputs."""
-    return kernel_policy() == "always"
+    return _parsed(_policy_as_set()) == "always"
 
 
 def eager() -> bool:
     """Do ops run directly, unseen by any compiler, tracer, transform or dispatch mode?"""
-    return not (torch.compiler.is_compiling() or private.transforms_active() or private.tracer_active())
+    return not (is_compiling() or private.watched())
 
 
 def plain(tensor: Tensor) -> bool:
@@ -49,19 +60,31 @@ def readable(tensor: Tensor) -> bool:
     return eager() and tensor.is_cpu and plain(tensor)
 
 
-def worth_saving(tensor: Tensor) -> bool:
-    """Is this tensor worth packing or replaying?"""
-    return (tensor.numel() >= SAVING_ELEMENTS or (forced() and tensor.numel() > 0)) and plain(tensor)
+def worth_packing(tensor: Tensor) -> bool:
+    return tensor.numel() >= (1 if forced() else PACKING_ELEMENTS) and plain(tensor)
 
 
-def kernel_sized(elements: int, least: int = KERNEL_ELEMENTS) -> bool:
-    policy = kernel_policy()
-    return policy != "never" and elements >= (1 if policy == "always" else least)
+def replay_threshold() -> int:
+    """The fewest elements that are worth replaying."""
+    return 1 if _parsed(_policy_as_set()) == "always" else REPLAY_ELEMENTS
 
 
-def kernel_can_read(tensor: Tensor) -> bool:
-    """Kernels record no history, so a backward pass that is itself differentiated runs the formulas."""
-    return tensor.is_cpu and not (tensor.requires_grad and torch.is_grad_enabled()) and plain(tensor)
+def kernel_address(tensor: Tensor) -> int:
+    """Where a kernel finds the tensor's first element, or 0 if no kernel may read it.
+
+    Kernels record no history, so a backward pass that is itself differentiated runs the formulas.
+    """
+    kind = type(tensor)
+    if kind is not Tensor and kind is not torch.nn.Parameter and private.overrides_operators(kind):
+        return 0
+    if not tensor.is_cpu or tensor.is_neg() or tensor.is_nested or (torch.is_grad_enabled() and tensor.requires_grad):
+        return 0
+    try:
+        start = private.storage_address(tensor)
+    except RuntimeError:
+        return 0
+    offset: int = tensor.storage_offset()  # type: ignore[assignment]
+    return start + offset * tensor.itemsize if offset and start else start
 
 
 def differentiating() -> bool:
@@ -74,4 +97,4 @@ def without_history(x: Tensor) -> Tensor:
 
     Exporters drop a custom backward and differentiate `forward` instead, so they get to see the dependence.
     """
-    return x if torch.compiler.is_compiling() or private.tracer_active() else x.detach()
+    return x if is_compiling() or private.tracer_active() else x.detach()

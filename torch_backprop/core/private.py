@@ -1,8 +1,13 @@
-"""Every private PyTorch name that the library uses. `tests/test_private.py` pins what each one does."""
+"""Every private PyTorch name that the library uses. `tests/test_private.py` pins what each one does.
+
+Those that every op calls are bound directly, which spares a Python call.
+"""
 
 import contextlib
+import functools
+import operator
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -49,13 +54,25 @@ def tracer_active() -> bool:
     )
 
 
+def watched() -> bool:
+    """`transforms_active() or tracer_active()`."""
+    return bool(
+        _C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or _C._len_torch_dispatch_stack()
+        or _C._is_tracing()
+        or _C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+    )
+
+
 def has_own_memory(tensor: Tensor) -> bool:
     """False for the wrappers of vmap and functionalisation and for symbolic zeros, which look like plain tensors."""
     return _C._has_storage(tensor) and not (tensor._is_zerotensor() or torch._is_functional_tensor(tensor))
 
 
-def autocast_active() -> bool:
-    return _C._is_any_autocast_enabled()
+autocast_active: Callable[[], bool] = _C._is_any_autocast_enabled
+pop_function_mode: Callable[[], Any] = _C._pop_torch_function_stack
+push_function_mode: Callable[[Any], None] = _C._push_on_torch_function_stack
 
 
 def innermost_function_mode() -> object:
@@ -72,8 +89,9 @@ def saved_tensor_hooks_installed() -> bool:
     return _C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
-def saved_tensor_hooks_allowed() -> bool:
-    return _C._autograd._saved_tensors_hooks_is_enabled()
+saved_tensor_hooks_allowed: Callable[[], bool] = _C._autograd._saved_tensors_hooks_is_enabled
+push_saved_tensor_hooks: Callable[[Any, Any], None] = _C._autograd._push_saved_tensors_default_hooks
+pop_saved_tensor_hooks: Callable[[], None] = _C._autograd._pop_saved_tensors_default_hooks
 
 
 def stored_tensors(node: Node) -> list[Tensor]:
@@ -99,28 +117,20 @@ def function_of(node: Node) -> type | None:
     return getattr(node, "_forward_cls", None)
 
 
-def version(tensor: Tensor) -> int:
-    return tensor._version
+version: Callable[[Tensor], int] = operator.attrgetter("_version")
 
+# The tensor that this one is a view of.
+base: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 
-def base(tensor: Tensor) -> Tensor | None:
-    """The tensor that this one is a view of."""
-    return tensor._base
+# A copy that shares memory with the original until either is written to.
+lazy_clone: Callable[[Tensor], Tensor] = torch._lazy_clone
 
+# True from a `lazy_clone` until the next write to the memory, by whatever route.
+is_copy_on_write: Callable[[Tensor], bool] = _C._is_cow_tensor
 
-def lazy_clone(tensor: Tensor) -> Tensor:
-    """A copy that shares memory with the original until either is written to."""
-    return torch._lazy_clone(tensor)
-
-
-def is_copy_on_write(tensor: Tensor) -> bool:
-    """True from a `lazy_clone` until the next write to the memory, by whatever route."""
-    return _C._is_cow_tensor(tensor)
-
-
-def storage_address(tensor: Tensor) -> int:
-    """Where the storage starts. Unlike `data_ptr`, this does not count as a write."""
-    return _C._data_address(tensor)
+# Where the storage starts. Unlike `data_ptr`, this does not count as a write. A tensor with no memory of its own gives
+# 0 or raises a RuntimeError.
+storage_address: Callable[[Tensor], int] = _C._data_address
 
 
 def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
@@ -154,12 +164,8 @@ TENSOR_TABLES = ("_parameters", "_buffers")
 
 
 def profiler_range(name: str) -> Any:
-    """A context that torch.profiler shows under this name, and that costs next to nothing when it is off."""
-    return _C._profiler._RecordFunctionFast(name)
-
-
-def without_innermost_function_mode() -> Any:
-    return torch.overrides._pop_mode_temporarily()
+    """A context that torch.profiler shows under this name, or None while it is off."""
+    return _C._profiler._RecordFunctionFast(name) if torch.autograd.profiler._is_profiler_enabled else None
 
 
 def output_padding(layer: Any, x: Tensor, output_size: Any) -> Any:
@@ -168,22 +174,20 @@ def output_padding(layer: Any, x: Tensor, output_size: Any) -> Any:
     return layer._output_padding(x, output_size, layer.stride, layer.padding, layer.kernel_size, dims, layer.dilation)
 
 
-def storage_users(storage: torch.UntypedStorage) -> int:
-    """One for the Python object, and one for each tensor that lies in the storage."""
-    return _C._storage_Use_Count(storage._cdata)
+storage_handle: Callable[[torch.UntypedStorage], int] = operator.attrgetter("_cdata")
 
+# From a storage's handle: one for the Python object, and one for each tensor that lies in the storage.
+storage_users: Callable[[int], int] = _C._storage_Use_Count
 
-def backward_pass_number() -> int:
-    """-1 outside a backward pass."""
-    return _C._current_graph_task_id()
+# -1 outside a backward pass.
+backward_pass_number: Callable[[], int] = _C._current_graph_task_id
 
 
 def call_after_backward(callback: Any) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def environment_variable(name: str) -> str | None:
-    """`os.environ.get`, which is slow for a name that is not set: it raises and catches two exceptions."""
+def environment_reader(name: str) -> Callable[[], bytes | str | None]:
+    """`os.environ.get` is slow for a name that is not set: it raises and catches two exceptions."""
     environment: Any = os.environ
-    value = environment._data.get(environment.encodekey(name))
-    return None if value is None else environment.decodevalue(value)
+    return functools.partial(environment._data.get, environment.encodekey(name))

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch_backprop.core import ledger, paths, private
 from torch_backprop.core.function import Context, Function
 from torch_backprop.core.layout import Layout, is_dense
-from torch_backprop.core.ledger import Contents, Ingredient, Recipe, View
+from torch_backprop.core.ledger import Contents, Ingredient, Recipe, View, view_of
 
 # Residual chains would otherwise replay the whole network for each layer. Past this many ops the tensor is stored,
 # and later recipes start from it, so time stays linear in depth.
@@ -21,28 +21,30 @@ MAX_STEPS = 12
 _COPY_RATIO = 16
 
 
-def write(op: type[Function], args: Sequence[Any], y: Tensor, known: Mapping[int, Contents]) -> None:
+def write(op: type[Function], args: Sequence[Any], y: Tensor, known: Mapping[int, Contents | None]) -> None:
     """Note how to remake `y`. `known` has the arguments' contents by `id`, from before an in-place op changed them."""
-    if not (is_dense(y) and y.storage_offset() == 0 and y.untyped_storage().nbytes() == y.nbytes):
-        return
-    parts, depth = list(args), 1
+    parts, small, depth = list(args), [], 1
+    most = 1 if op.joins_inputs else max(y.numel() // _COPY_RATIO, 1)
     for slot, arg in enumerate(args):
-        if not isinstance(arg, Tensor) or _is_small(arg, y, op):
+        if not isinstance(arg, Tensor):
+            continue
+        if arg is not y and arg.numel() <= most:
+            small.append(slot)
             continue
         contents = known.get(id(arg))
-        if contents is None and arg is not y and paths.plain(arg) and (op.joins_inputs or ledger.holders_of(arg)):
+        if contents is None and arg is not y and paths.plain(arg) and (op.joins_inputs or ledger.is_held(arg)):
             contents = ledger.watch(arg)
         if contents is None:
             return
-        parts[slot] = Ingredient(contents, View.of(arg))
-        depth = max(depth, 1 + contents.recipe.depth if contents.recipe else 1)
-    if depth <= MAX_STEPS and (output := ledger.watch(y)):
-        copied = tuple(part.detach().clone() if isinstance(part, Tensor) else part for part in parts)
-        output.recipe = Recipe(op, copied, Layout(tuple(y.shape), y.stride()), depth)
-
-
-def _is_small(arg: Tensor, y: Tensor, op: type[Function]) -> bool:
-    return arg is not y and (arg.numel() <= 1 or (not op.joins_inputs and arg.numel() * _COPY_RATIO <= y.numel()))
+        parts[slot] = Ingredient(contents, view_of(arg))
+        if contents.recipe:
+            depth = max(depth, 1 + contents.recipe.depth)
+    if depth > MAX_STEPS or not (paths.plain(y) and is_dense(y) and y.untyped_storage().nbytes() == y.nbytes):
+        return
+    if output := ledger.watch(y):
+        for slot in small:
+            parts[slot] = (args[slot].detach() if args[slot].requires_grad else args[slot]).clone()
+        output.recipe = Recipe(op, parts, view_of(y), depth)
 
 
 class Plan(NamedTuple):
@@ -60,13 +62,15 @@ class Plan(NamedTuple):
                 yield part
 
     def run(self) -> Tensor:
-        storage = _run(self.source) if isinstance(self.source, Recipe) else self.source
-        return storage.as_strided(*self.view)
+        if not isinstance(self.source, Recipe):
+            return self.source.as_strided(*self.view)
+        whole = _run(self.source)
+        return whole if self.view == self.source.view else whole.as_strided(*self.view)
 
 
 def plan(tensor: Tensor, contents: Contents) -> Plan | None:
     """How to remake `tensor` from memory that is held anyway, if that is possible in few enough steps."""
-    return _bind(Ingredient(contents, View.of(tensor)), MAX_STEPS, adopt=False) if contents.recipe else None
+    return _bind(Ingredient(contents, view_of(tensor)), MAX_STEPS, adopt=False) if contents.recipe else None
 
 
 def _bind(ingredient: Ingredient, steps: int, adopt: bool) -> Plan | None:
@@ -87,31 +91,32 @@ def _bind(ingredient: Ingredient, steps: int, adopt: bool) -> Plan | None:
 def _bind_recipe(recipe: Recipe, view: View, steps: int) -> Plan | None:
     args, used = list(recipe.args), 1
     for slot, arg in enumerate(args):
-        if isinstance(arg, Ingredient):
+        if type(arg) is Ingredient:
             bound = _bind(arg, steps - used, recipe.op.joins_inputs)
             if bound is None:
                 return None
             args[slot], used = bound, used + bound.steps
-    return Plan(view, recipe._replace(args=tuple(args)), used)
+    return Plan(view, Recipe(recipe.op, args, recipe.view, recipe.depth), used)
 
 
 def _run(recipe: Recipe) -> Tensor:
-    args = list(recipe.args)
-    plans = [(slot, arg) for slot, arg in enumerate(args) if isinstance(arg, Plan)]
-    for slot, part in sorted(plans, key=lambda pair: -pair[1].steps):  # longest first, for the fewest live temporaries
-        args[slot] = part.run()
-    ctx, first = Context((False,) * len(args)), recipe.args[0]
-    if isinstance(first, Plan) and first.steps and first.view == (*recipe.layout, 0):
+    args, first = list(recipe.args), recipe.args[0]
+    plans = [(-arg.steps, slot) for slot, arg in enumerate(args) if type(arg) is Plan]
+    for _, slot in sorted(plans):  # longest first, for the fewest live temporaries
+        args[slot] = args[slot].run()
+    ctx = Context((False,) * len(args))
+    if type(first) is Plan and first.steps and first.view == recipe.view:
         ctx.destination = args[0]
     y = recipe.op.forward(ctx, *args)
-    if not recipe.layout.matches(y) or y.storage_offset():
-        y = y.new_empty_strided(*recipe.layout).copy_(y)
-    return y
+    if view_of(y) == recipe.view:
+        return y
+    if y.storage_offset() or not Layout(*recipe.view[:2]).matches(y):
+        return y.new_empty_strided(*recipe.view[:2]).copy_(y)
+    return y.as_strided(*recipe.view)
 
 
 def replay(bound: Plan) -> Tensor:
-    with torch.no_grad():
-        if not private.autocast_active():
-            return bound.run()
-        with torch.autocast(next(bound.tensors()).device.type, enabled=False):  # as in the first run
-            return bound.run()
+    if not (torch.is_grad_enabled() or private.autocast_active()):
+        return bound.run()
+    with torch.no_grad(), torch.autocast(next(bound.tensors()).device.type, enabled=False):  # as in the first run
+        return bound.run()

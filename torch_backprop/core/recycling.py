@@ -17,50 +17,56 @@ from torch_backprop.core import ledger, private
 
 SMALLEST_BYTES = 1 << 20
 _SLACK = 32
-
-_ours: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+_OURS = "torch_backprop_recyclable"  # an attribute of the storages that kernels allocate
 
 
 class Bin:
     def __init__(self) -> None:
-        self.storages: list[UntypedStorage] = []
+        self.storages: dict[int, UntypedStorage] = {}  # by handle, oldest first
+        self.sizes: dict[int, int] = {}
         self.most = 0  # bytes in use at once
 
-    def add(self, tensor: Tensor) -> None:
-        storage = tensor.untyped_storage()
-        _ours.add(storage)
-        if not any(storage is each for each in self.storages):
-            self.storages.append(storage)
+    def add(self, storage: UntypedStorage) -> None:
+        setattr(storage, _OURS, True)
+        handle = private.storage_handle(storage)
+        self.storages[handle], self.sizes[handle] = storage, storage.nbytes()
+
+    def remove(self, handle: int) -> int:
+        del self.storages[handle]
+        return self.sizes.pop(handle)
 
     def take(self, size: int, exactly: bool) -> UntypedStorage | None:
         """A free storage of this many bytes, or if not `exactly`, of at least this many."""
-        sizes = [storage.nbytes() for storage in self.storages]
-        free = [place for place in range(len(sizes)) if self._is_free(place)]
-        fitting = [place for place in free if sizes[place] == size or (sizes[place] > size and not exactly)]
-        chosen = min(reversed(fitting), key=sizes.__getitem__, default=None)
-        found = None if chosen is None else self.storages[chosen]
+        sizes, chosen = self.sizes, None
+        spare = [handle for handle in sizes if private.storage_users(handle) == 1 and self._is_free(handle)]
+        total = sum(sizes.values())
+        for handle in spare:
+            if size <= sizes[handle] <= (size if exactly else total if chosen is None else sizes[chosen]):
+                chosen = handle
+        if chosen is None:
+            total += size
+        else:
+            spare.remove(chosen)
 
-        spare = [place for place in free if place != chosen]
-        total, dropped = sum(sizes) + (size if found is None else 0), set()
-        self.most = max(self.most, total - sum(sizes[place] for place in spare))
-        for place in spare:  # the oldest first
+        self.most = max(self.most, total - sum(map(sizes.__getitem__, spare)))
+        for handle in spare:
             if total > self.most + self.most // _SLACK:
-                dropped.add(place)
-                total -= sizes[place]
-        self.storages = [storage for place, storage in enumerate(self.storages) if place not in dropped]
-
-        if found is not None:
-            ledger.forget(found)
-            found.data_ptr()  # claims the right to write, so a snapshot that still shares the memory keeps its values
+                total -= self.remove(handle)
+        if chosen is None:
+            return None
+        found = self.storages[chosen]
+        ledger.forget(found)
+        found.data_ptr()  # claims the right to write, so a snapshot that still shares the memory keeps its values
         return found
 
-    def _is_free(self, place: int) -> bool:
-        if private.storage_users(self.storages[place]) > 1 or sys.getrefcount(self.storages[place]) > 2:
+    def _is_free(self, handle: int) -> bool:
+        if sys.getrefcount(self.storages[handle]) > 2:
             return False
-        return self.storages[place].resizable() and not self.storages[place].is_shared()
+        storage = self.storages[handle]
+        return storage.resizable() and not storage.is_shared() and storage.nbytes() == self.sizes[handle]
 
     def empty(self) -> None:
-        self.storages = []
+        self.storages, self.sizes = {}, {}
 
 
 class _Current(threading.local):
@@ -92,7 +98,14 @@ def current_bin() -> Bin | None:
     return found
 
 
+def withdraw(storage: UntypedStorage) -> None:
+    """This storage is held for backward, so the forward pass need not watch it."""
+    found, handle = _current.forward, private.storage_handle(storage)
+    if found is not None and handle in found.sizes:
+        found.most -= found.remove(handle)
+
+
 def offer(tensor: Tensor) -> None:
     """A saved tensor is about to be used up. If a kernel allocated it, backward may have its memory next."""
-    if tensor.nbytes >= SMALLEST_BYTES and tensor.untyped_storage() in _ours and (found := current_bin()):
-        found.add(tensor)
+    if hasattr(storage := tensor.untyped_storage(), _OURS) and (found := current_bin()):
+        found.add(storage)

@@ -40,19 +40,21 @@ def audited() -> Iterator[list[weakref.ref[Saved]]]:
 class Saved:
     """One tensor that autograd was asked to keep: the tensor itself, or a plan to remake it."""
 
+    __slots__ = ("__weakref__", "held", "plan", "tensor", "version")
+
     def __init__(self, tensor: Tensor) -> None:
         # An op's own output would form a cycle with its node. A leaf stays itself, so `.data = ...` is seen as usual.
-        self.tensor: Tensor | None = tensor if tensor.grad_fn is None else tensor.detach()
+        self.tensor: Tensor | None = tensor if tensor.is_leaf else tensor.detach()
         self.version = private.version(tensor)
         self.plan: recipes.Plan | None = None
         self.held = False
         if _audit.entries is not None:
             _audit.entries.append(weakref.ref(self))
 
-    def settle(self) -> None:
+    def settle(self, least: int) -> None:
         """Swap the tensor for its recipe if possible. If not, let other recipes know that it is held."""
         tensor = self.tensor
-        if tensor is None or not paths.worth_saving(tensor):
+        if type(tensor) is not Tensor or tensor.numel() < least or not paths.plain(tensor):
             return
         contents = ledger.contents_of(tensor)
         if contents and self.version == contents.version:
@@ -60,8 +62,9 @@ class Saved:
         if self.plan and self.plan.steps:
             self.tensor = None
             return
-        self.plan, self.held = None, True
-        ledger.hold(self, tensor)
+        self.plan, self.held, storage = None, True, tensor.untyped_storage()
+        ledger.hold(self, storage)
+        recycling.withdraw(storage)
         if contents:
             contents.recipe = None
 
@@ -89,49 +92,55 @@ class Saved:
 
 def _available() -> bool:
     """Hooks that the user or checkpointing installed come first."""
-    return paths.eager() and private.saved_tensor_hooks_allowed() and not private.saved_tensor_hooks_installed()
+    return not private.watched() and private.saved_tensor_hooks_allowed() and not private.saved_tensor_hooks_installed()
 
 
 def apply(op: type[Function], args: Sequence[Any], call: Callable[..., Any]) -> Any:
     """`call(*args)`, where `call` applies `op` or an in-place form of it."""
-    large = [arg for arg in args if isinstance(arg, Tensor) and paths.worth_saving(arg)]
-    if not (large and _available()):
+    least = paths.replay_threshold()
+    large = [arg for arg in args if type(arg) is Tensor and arg.numel() >= least]
+    if not (large and _available() and all(map(paths.plain, large))):
         return call(*args)
 
     known = {id(arg): contents for arg in large if (contents := ledger.contents_of(arg))}
+    y, saved = (call(*args), ()) if op.overwrites else _with_hooks(call, args)
+    for arg in large if known else ():
+        if id(arg) in known and arg is not y and not private.is_copy_on_write(arg):
+            ledger.mark(arg)  # a library asked for write access, but `forward` is pure
+
+    # The inputs that this op holds make its recipe possible, and that recipe serves its own saved output too.
+    replayable, output = op.replayable and y.numel() >= least, []
+    for entry in saved:
+        if replayable and entry.tensor.numel() >= least and entry.tensor.is_set_to(y):
+            output.append(entry)
+        else:
+            entry.settle(least)
+    if replayable:
+        recipes.write(op, args, y, known)
+    for entry in output:
+        entry.settle(least)
+    return y
+
+
+def _with_hooks(call: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, Any]:
     pending: list[Saved] = []
 
     def pack(tensor: Tensor) -> Saved:
         pending.append(Saved(tensor))
         return pending[-1]
 
-    with torch.autograd.graph.saved_tensors_hooks(pack, Saved.unpack):
-        y = call(*args)
-    saved, pending = pending, []  # autograd keeps `pack` alive
-
-    for arg in large:
-        if id(arg) in known and arg is not y and not private.is_copy_on_write(arg):
-            ledger.mark(arg)  # a library asked for write access, but `forward` is pure
-    if not (op.replayable and paths.worth_saving(y)):
-        for entry in saved:
-            entry.settle()
-        return y
-
-    # The inputs that this op holds make its recipe possible, and that recipe serves its own saved output too.
-    output = [entry for entry in saved if entry.tensor is not None and entry.tensor.is_set_to(y)]
-    for entry in saved:
-        if entry not in output:
-            entry.settle()
-    recipes.write(op, args, y, known)
-    for entry in output:
-        entry.settle()
-    return y
+    private.push_saved_tensor_hooks(pack, Saved.unpack)
+    try:
+        return call(*args), pending
+    finally:
+        private.pop_saved_tensor_hooks()
+        pending = []  # autograd keeps `pack` alive
 
 
 def call_stock(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Call one of PyTorch's own ops, and let it save recipes too."""
     for arg in args:
-        if type(arg) is Tensor and arg.requires_grad and paths.worth_saving(arg) and ledger.contents_of(arg):
+        if type(arg) is Tensor and arg.requires_grad and paths.plain(arg) and ledger.contents_of(arg):
             if torch.is_grad_enabled() and _available():
                 with torch.autograd.graph.saved_tensors_hooks(_pack_at_once, Saved.unpack):
                     return function(*args, **kwargs)
@@ -141,5 +150,5 @@ def call_stock(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[s
 
 def _pack_at_once(tensor: Tensor) -> Saved:
     saved = Saved(tensor)
-    saved.settle()
+    saved.settle(paths.replay_threshold())
     return saved

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.utils.checkpoint
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from torch_backprop.core import private, recycling, replay
 
@@ -55,12 +55,14 @@ class _Routing(TorchFunctionMode):
 
 
 def _records_history(values: Iterable[Any]) -> bool:
-    return torch.is_grad_enabled() and any(
-        _records_history(value)
-        if isinstance(value, (list, tuple))
-        else isinstance(value, Tensor) and value.requires_grad
-        for value in values
-    )
+    for value in values:
+        if (
+            value.requires_grad
+            if isinstance(value, Tensor)
+            else type(value) in (list, tuple) and _records_history(value)
+        ):
+            return torch.is_grad_enabled()
+    return False
 
 
 _RERUNNERS = (torch.utils.checkpoint.__file__, torch.autograd.function.__file__)
@@ -102,5 +104,15 @@ def unrouted(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call the function as it would run outside any converted model."""
     if torch.compiler.is_compiling() or not isinstance(private.innermost_function_mode(), _Routing):
         return function(*args, **kwargs)
-    with private.without_innermost_function_mode():
-        return function(*args, **kwargs)
+    return past_the_mode(function, args, kwargs)
+
+
+def past_the_mode(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call the function with the innermost mode set aside. A mode that is not ours gets to see the call."""
+    mode = private.pop_function_mode()
+    try:
+        if type(mode) is _Routing:
+            return function(*args, **kwargs)
+    finally:
+        private.push_function_mode(mode)
+    return handle_torch_function(function, (), *args, **kwargs)

@@ -9,10 +9,11 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch.overrides import handle_torch_function, has_torch_function_unary
+from torch.compiler import is_compiling
+from torch.overrides import has_torch_function_unary
 
 from torch_backprop.core import private
-from torch_backprop.core.routing import route
+from torch_backprop.core.routing import past_the_mode, route
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -68,14 +69,21 @@ def twin(
 
         @functools.wraps(ours)
         def functional(*args: P.args, **kwargs: P.kwargs) -> R:
-            compiling = torch.compiler.is_compiling()
+            compiling = is_compiling()
             if not compiling and has_torch_function_unary(None):
                 # Comes back here with the mode set aside, or `convert` would intercept the primitives too.
-                return handle_torch_function(functional, (), *args, **kwargs)
+                return past_the_mode(functional, args, kwargs)
             x = args[lead] if len(args) > lead else kwargs.get(lead_name)
-            x = x[0] if isinstance(x, (list, tuple)) and x else x
+            if not isinstance(x, Tensor):
+                x = x[0] if isinstance(x, (list, tuple)) and x and isinstance(x[0], Tensor) else None
             result: Any = NotImplemented
-            if isinstance(x, Tensor) and _covered(x, (*args, *kwargs.values())) and (compiling or not _switch.stock):
+            if (
+                x is not None
+                and x.dtype in _FLOATS
+                and _ordinary((*args, *kwargs.values()) if kwargs else args)
+                and x.numel() > 0
+                and (compiling or not _switch.stock)
+            ):
                 if autocast is not None and private.autocast_active():
                     result = with_autocast(autocast, ours, x, *args, **kwargs)
                 else:
@@ -91,28 +99,27 @@ def twin(
     return decorate
 
 
-def _covered(x: Tensor, arguments: tuple[Any, ...]) -> bool:
-    return x.dtype in _FLOATS and _ordinary(arguments) and x.numel() > 0
-
-
 def _ordinary(values: Any) -> bool:
     """Sparse, nested, complex and subclassed tensors have rules of their own, which PyTorch knows."""
     for value in values:
+        kind = type(value)
+        if value is None or kind is int or kind is float or kind is bool:
+            continue
         if isinstance(value, Tensor):
-            if value.layout is not torch.strided or value.is_nested or value.is_complex() or _foreign(type(value)):
+            if value.layout is not torch.strided or value.is_nested or value.is_complex():
                 return False
-        elif isinstance(value, list) or (isinstance(value, tuple) and value and isinstance(value[0], Tensor)):
-            if not _ordinary(value):
+            if kind is not Tensor and kind is not torch.nn.Parameter and _foreign(kind):
                 return False
-        elif isinstance(value, torch.fx.Proxy):
+        elif isinstance(value, tuple):
+            if value and isinstance(value[0], Tensor) and not _ordinary(value):
+                return False
+        elif isinstance(value, torch.fx.Proxy) or (isinstance(value, list) and not _ordinary(value)):
             return False
     return True
 
 
 def _foreign(kind: type[Tensor]) -> bool:
-    if kind is Tensor or kind is torch.nn.Parameter or kind in private.TRACING_TENSORS:
-        return False
-    return private.overrides_operators(kind)
+    return kind not in private.TRACING_TENSORS and private.overrides_operators(kind)
 
 
 def autocasting(x: Tensor) -> bool:

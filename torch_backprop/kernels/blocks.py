@@ -56,10 +56,8 @@ def _even_cut(total: int, most: int) -> int:
 
 
 @functools.lru_cache(maxsize=512)
-def schedule(
-    tiles: tuple[int, int, int], most: int, outputs: int, filter_size: int, threads: int, weight: int = 1
-) -> Schedule:
-    """For blocks of up to `most` tiles, each `weight` rows of a product, and filters of `filter_size` elements."""
+def schedule(tiles: tuple[int, int, int], most: int, outputs: int, filter_size: int, threads: int) -> Schedule:
+    """For blocks of up to `most` tiles, and filters of `filter_size` elements."""
     count, rows, columns = tiles
     most = min(most, math.ceil(math.prod(tiles) / threads)) if outputs <= PANEL else most
     block_columns = _even_cut(columns, most)
@@ -69,7 +67,7 @@ def schedule(
 
     def duration(width: int, groups: int) -> float:
         """Each slice prepares the input again, and each group the filters. The constants are those costs."""
-        my_tiles = math.ceil(blocks / groups) * block_images * block_rows * block_columns * weight
+        my_tiles = math.ceil(blocks / groups) * block_images * block_rows * block_columns
         return math.ceil(math.ceil(outputs / width) * groups / threads) * (my_tiles * (width + 24) + 32 * width)
 
     widest = max(PANEL, _SLICE_BYTES // (4 * filter_size))

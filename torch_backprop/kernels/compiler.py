@@ -25,7 +25,7 @@ class Vectorised:
 
     def is_current(self) -> bool:
         """False once something that the formula names has been replaced."""
-        return all(namespace.get(name) is value for namespace, name, value in self._bindings)
+        return not [name for namespace, name, value in self._bindings if namespace.get(name) is not value]
 
     def _translate(self, function: Any) -> Any:
         code = function.__code__

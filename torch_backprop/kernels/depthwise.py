@@ -1,16 +1,16 @@
 """Convolution with one filter for each channel, 16 channels at a time."""
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from torch_backprop.kernels import simd
-from torch_backprop.kernels.direct import Axis, axes_of, reach
+from torch_backprop.kernels import memory, simd
 from torch_backprop.kernels.images import (
     Images,
     Patch,
     clear,
-    images,
+    filters_of,
     locate,
     my_panels,
     patch_scratch,
@@ -18,10 +18,28 @@ from torch_backprop.kernels.images import (
     read_run,
     write_run,
 )
-from torch_backprop.kernels.runtime import Buffer, Kernel, Scratch, parts_for
-from torch_backprop.kernels.simd import LANES, Array, load, store
+from torch_backprop.kernels.runtime import Kernel, Scratch, parts_for
+from torch_backprop.kernels.simd import LANES, Array, fill, load, store
+from torch_backprop.kernels.totals import summed
 
 _ABREAST = 4  # sums in flight at once
+
+
+class Axis(NamedTuple):
+    taps: int
+    stride: int
+    padding: int
+    dilation: int
+
+
+def _axes(shape: Any, geometry: Any) -> tuple[Axis, ...]:
+    """A line is an image of one row."""
+    axes = zip(shape[2:], geometry.stride, geometry.padding, geometry.dilation, strict=True)
+    return (Axis(1, 1, 0, 1), *(Axis(*each) for each in axes))[-2:]
+
+
+def _reach(axis: Axis, outputs: int) -> int:
+    return (outputs - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1
 
 
 @Kernel
@@ -34,6 +52,7 @@ def _convolve(
     y: Images,
     axes: Any,
     spacing: tuple[int, int],
+    flip: int,
     patch: Patch,
     panel: Array,
     taps: Array,
@@ -42,8 +61,8 @@ def _convolve(
     """With a `spacing` above 1, x is first spread out over zeros, which makes this a transposed convolution."""
     down, across = axes
     clear(panel, patch.height * patch.width + _ABREAST * across.stride)
-    for number in range(*my_panels(x, part, parts)):
-        image, channel = locate(x, number)
+    for mine in range(*my_panels(x, part, parts)):
+        image, channel = locate(x, mine)
         if spacing[0] == spacing[1] == 1:
             read_patch(x, image, channel, patch, panel)
         else:
@@ -66,7 +85,8 @@ def _convolve(
                 for i in range(down.taps):
                     at = ((row * down.stride + i * down.dilation) * patch.width + column * across.stride) * LANES
                     for j in range(across.taps):
-                        tap = load(taps, (i * across.taps + j) * LANES, LANES)
+                        number = i * across.taps + j
+                        tap = load(taps, (weight.pixels - 1 - number if flip else number) * LANES, LANES)
                         a, b = a + tap * load(panel, at, LANES), b + tap * load(panel, at + step, LANES)
                         c, d = c + tap * load(panel, at + 2 * step, LANES), d + tap * load(panel, at + 3 * step, LANES)
                         at += across.dilation * LANES
@@ -78,9 +98,19 @@ def _convolve(
 
 @Kernel
 def _correlate(
-    part: int, parts: int, x: Images, dy: Images, axes: Any, patch: Patch, panel: Array, gradients: Array, sums: Array
+    part: int,
+    parts: int,
+    x: Images,
+    dy: Images,
+    dweight: Images,
+    axes: Any,
+    patch: Patch,
+    panel: Array,
+    gradients: Array,
+    sums: Array,
 ) -> None:
-    """`sums` is (vectors of channels, taps, 16) for each thread."""
+    """`sums` is (vectors of channels, taps, 16), and `dweight` has an image for each thread."""
+    fill(sums, 0.0)
     down, across = axes
     clear(panel, patch.height * patch.width)
     for number in range(*my_panels(x, part, parts)):
@@ -98,10 +128,12 @@ def _correlate(
                 total += line
             at = channel * down.taps * across.taps + tap * LANES
             store(sums, at, LANES, load(sums, at, LANES) + total)
+    for channel in range(0, x.channels, LANES):
+        write_run(dweight, part, channel, 0, dweight.pixels, sums, channel * dweight.pixels)
 
 
 def _patch(axes: tuple[Axis, ...], y: Images) -> Patch:
-    return Patch(-axes[0].padding, -axes[1].padding, reach(axes[0], y.pixels // y.width), reach(axes[1], y.width))
+    return Patch(-axes[0].padding, -axes[1].padding, _reach(axes[0], y.pixels // y.width), _reach(axes[1], y.width))
 
 
 def _parts(x: Images) -> int:
@@ -109,33 +141,30 @@ def _parts(x: Images) -> int:
 
 
 def _run(
-    x: Images, weight: Tensor, bias: Tensor, y: Images, axes: tuple[Axis, ...], spacing: tuple[int, ...]
+    x: Images, weight: Tensor, bias: Tensor, y: Images, axes: tuple[Axis, ...], spacing: tuple[int, ...], flip: bool
 ) -> Tensor:
-    patch, filters = _patch(axes, y), images(weight.transpose(0, 1).contiguous())
+    patch, filters = _patch(axes, y), filters_of(weight.contiguous())
     panel = patch_scratch(patch.height * patch.width + _ABREAST * axes[1].stride)
     scratch = panel, Scratch(filters.pixels * LANES), Scratch((max(x.pixels, y.pixels) + _ABREAST) * LANES)
-    _convolve(_parts(x), x, filters, bias, y, axes, spacing, patch, *scratch)
+    _convolve(_parts(x), x, filters, bias, y, axes, spacing, flip, patch, *scratch)
     return y.data
 
 
 def convolve(x: Images, weight: Tensor, bias: Tensor, geometry: Any, y: Images) -> Tensor:
-    return _run(x, weight, bias, y, axes_of(weight.shape, geometry), (1, 1))
+    return _run(x, weight, bias, y, _axes(weight.shape, geometry), (1, 1), flip=False)
 
 
 def convolve_transposed(dy: Images, weight: Tensor, bias: Tensor, geometry: Any, dx: Images) -> Tensor:
     axes = tuple(
-        Axis(taps, 1, (taps - 1) * gap - padding, gap) for taps, _, padding, gap in axes_of(weight.shape, geometry)
+        Axis(taps, 1, (taps - 1) * gap - padding, gap) for taps, _, padding, gap in _axes(weight.shape, geometry)
     )
-    return _run(dy, weight.flip(2, 3), bias, dx, axes, geometry.stride)
+    return _run(dy, weight, bias, dx, axes, (1, *geometry.stride)[-2:], flip=True)
 
 
 def weight_gradient(dy: Images, x: Images, shape: tuple[int, ...], geometry: Any) -> Tensor:
-    axes, parts = axes_of(shape, geometry), _parts(x)
-    patch, sums = _patch(axes, dy), x.data.new_zeros(parts, -(-x.channels // LANES), shape[2] * shape[3], LANES)
-    scratch = (
-        patch_scratch(patch.height * patch.width),
-        Scratch(dy.pixels * LANES),
-        Buffer(sums[0].numel(), per_thread=True),
-    )
-    _correlate.prepare(parts, x, dy, axes, patch, *scratch)([sums.data_ptr()])
-    return sums.sum(0).transpose(1, 2).reshape(-1, *shape[1:])[: shape[0]]
+    axes, parts = _axes(shape, geometry), _parts(x)
+    patch, pieces, taps = _patch(axes, dy), memory.dense(parts * shape[0], *shape[1:]), math.prod(shape[2:])
+    dweight = Images(pieces, parts, x.channels, taps, shape[-1], x.channels * taps, taps, 1)
+    scratch = Scratch(dy.pixels * LANES), Scratch(math.ceil(x.channels / LANES) * taps * LANES)
+    _correlate(parts, x, dy, dweight, axes, patch, patch_scratch(patch.height * patch.width), *scratch)
+    return summed(pieces, shape)

@@ -10,9 +10,9 @@ import torch
 from numba.core.errors import NumbaError
 from torch import Tensor
 
-from torch_backprop.core import paths
 from torch_backprop.core.layout import Layout, dense_layout
 from torch_backprop.core.packing import Packed, padded_count
+from torch_backprop.core.paths import kernel_address
 from torch_backprop.core.variants import as_tuple
 from torch_backprop.kernels import memory
 from torch_backprop.kernels.arrangement import Operand, arrange, dense_like
@@ -29,8 +29,9 @@ from torch_backprop.kernels.elementwise_loops import (
     loops,
 )
 from torch_backprop.kernels.formulas import Positions
-from torch_backprop.kernels.runtime import Buffer, Kernel, Launch, Number, address, float_word, parts_for
+from torch_backprop.kernels.runtime import Buffer, Kernel, Launch, Number, float_word, parts_for
 from torch_backprop.kernels.simd import LANES
+from torch_backprop.kernels.totals import add_rows
 
 _FLOATS = (torch.float32, torch.bfloat16)
 
@@ -42,71 +43,60 @@ _NUMBERS = {kind: (INTEGER if kind is not float else FLOAT, (), (), None) for ki
 class Plan(NamedTuple):
     source: Vectorised
     launch: Launch
-    copies: tuple[Layout | None, ...]  # for each argument
-    layout: Layout  # of each result
-    dtypes: tuple[torch.dtype, ...]
-    parts: int
+    copies: tuple[tuple[int, Layout | None], ...]  # (argument, the layout to copy it into, or None to read its number)
+    results: tuple[tuple[Any, ...], ...]  # (shape, strides, dtype) of each allocation
+    masks: tuple[int, ...]  # which results are bits
+    layout: Layout
+    adding: Launch | None  # adds up the threads' sums
 
 
-def run(formula: Callable[..., Any], args: tuple[Any, ...], dims: tuple[int, ...] | None, out: Tensor | None) -> Any:
-    """The formula's results, or their sums over `dims`."""
+def run(formula: Callable[..., Any], args: tuple[Any, ...], reduction: Any, out: Tensor | None, policy: str) -> Any:
+    """The formula's results, or with a `reduction` of (dims, keepdim, divisor), their sums."""
+    if out is not None:
+        out.data_ptr()  # a write may move shared memory, so claim it before taking any address
     signatures: list[Signature] = []
+    words = []
     for arg in args:
         kind: Any = type(arg)
         if kind in _NUMBERS:
             signatures.append(_NUMBERS[kind])
+            words.append(float_word(arg) if kind is float else arg)
         elif kind is Packed:
-            signatures.append((BITS, arg.layout.shape, arg.layout.strides, arg.bits))
-        elif isinstance(tensor := arg.like if kind is Positions else arg, Tensor) and paths.kernel_can_read(tensor):
+            signatures.append((BITS, *arg.layout, arg.bits))
+            words.append(arg.data.data_ptr())
+        elif isinstance(tensor := arg.like if kind is Positions else arg, Tensor) and (at := kernel_address(tensor)):
             signatures.append((POSITIONS if kind is Positions else MOVING, tensor.shape, tensor.stride(), tensor.dtype))
+            words.append(at)
         else:
             return NotImplemented
-    key = formula, tuple(signatures), dims, torch.get_num_threads(), paths.forced()
+    key = formula, tuple(signatures), reduction, torch.get_num_threads(), policy
     plan = _plan(*key)
     if plan is not None and not plan.source.is_current():
         _plan.cache_clear()
         _kernel.cache_clear()
         plan = _plan(*key)
-    if plan is None or (out is not None and not (plan.layout.matches(out) and out.dtype is plan.dtypes[0])):
+    if plan is None or (out is not None and not (plan.layout.matches(out) and out.dtype is plan.results[0][2])):
         return NotImplemented
 
-    words, copies = [], []
-    for arg, (kind, shape, _, dtype), layout in zip(args, signatures, plan.copies, strict=True):
-        if kind == MOVING and not shape and dtype is torch.int64:
-            words.append(arg.item())
-        elif kind == MOVING:
-            if layout is not None:
-                copies.append(arg := memory.conforming(arg, layout))
-            words.append(address(arg))
-        elif kind != POSITIONS:
-            words.append(address(arg.data) if kind == BITS else float_word(arg) if kind == FLOAT else arg)
-    results = _evaluate(plan, words, out) if dims is None else _sum(plan, words)
-    return results[0] if len(results) == 1 else tuple(results)
-
-
-def _evaluate(plan: Plan, words: list[int], out: Tensor | None) -> list[Any]:
-    results: list[Any] = []
-    for dtype in plan.dtypes:
-        if dtype is torch.bool:
-            bits = memory.flat(padded_count(plan.layout.elements) // 8, torch.uint8)
-            results.append(Packed(bits, 1, plan.layout, dtype))
-            words.append(bits.data_ptr())
-        else:
-            results.append(memory.empty(plan.layout, dtype) if out is None or results else out)
-            words.append(results[-1].data_ptr())
+    copies = []
+    for slot, layout in plan.copies:
+        if layout is not None:
+            copies.append(memory.conforming(args[slot], layout))
+        words[slot] = args[slot].item() if layout is None else kernel_address(copies[-1])
+    results: list[Any] = [memory.allocate(*result) for result in plan.results[out is not None :]]
     if out is not None:
         torch.autograd.graph.increment_version(out)
-    plan.launch(words)
-    return results
-
-
-def _sum(plan: Plan, words: list[int]) -> list[Tensor]:
-    count, elements = len(plan.dtypes), plan.layout.elements
-    totals = torch.zeros(count, plan.parts, elements, dtype=torch.float64, device="cpu")
-    start = totals.data_ptr()
-    plan.launch(words + [start + result * plan.parts * elements * 8 for result in range(count)])
-    totals = (totals.sum(1) if plan.parts > 1 else totals).float()
-    return [totals.as_strided(*plan.layout, result * elements) for result in range(count)]
+        results.insert(0, out)
+    words += map(Tensor.data_ptr, results)
+    if plan.adding is None:
+        plan.launch(words)
+    else:  # the first allocation has room for every thread's sums
+        plan.launch(words[: len(args) + 1])
+        plan.adding(words[len(args) :])
+        del results[0]
+    for slot in plan.masks:
+        results[slot] = Packed(results[slot], 1, plan.layout, torch.bool)
+    return results[0] if len(results) == 1 else tuple(results)
 
 
 def _leading_layout(signatures: tuple[Signature, ...]) -> Layout:
@@ -144,23 +134,26 @@ _uncompilable: set[Callable[..., Any]] = set()
 def _plan(
     formula: Callable[..., Any],
     signatures: tuple[Signature, ...],
-    dims: tuple[int, ...] | None,
+    reduction: Any,
     threads: int,
-    forced: bool,
+    policy: str,
 ) -> Plan | None:
-    """None if no kernel fits. `threads` and `forced` decide how the work is split, so they belong in the key."""
+    """None if no kernel fits. `threads` and `policy` decide how the work is split, so they belong in the key."""
     if formula in _uncompilable or signatures[0][3] not in _FLOATS:
         return None
     layout = result_layout = _leading_layout(signatures)
-    signatures = tuple(_NUMBERS[int] if each[3] is torch.int64 and not each[1] else each for each in signatures)
+    copies: list[Any] = [(slot, None) for slot, each in enumerate(signatures) if each[3] is torch.int64 and not each[1]]
+    signatures = tuple(_NUMBERS[int] if (slot, None) in copies else each for slot, each in enumerate(signatures))
     tensors = [each for each in signatures if each[0] == MOVING]
     masks = [each for each in signatures if each[0] == BITS]
     if any(each[3] not in _FLOATS for each in tensors) or any(
         (Layout(*each[1:3]), each[3]) != (layout, 1) for each in masks
     ):
         return None
-    if dims is not None:
-        result_layout = dense_like(layout, tuple(1 if dim in dims else size for dim, size in enumerate(layout.shape)))
+    if reduction is not None:
+        result_layout = dense_like(
+            layout, tuple(1 if dim in reduction[0] else size for dim, size in enumerate(layout.shape))
+        )
     arrangement = arrange(layout, [*(Operand(tuple(each[1]), each[2]) for each in tensors), Operand(*result_layout)])
     if arrangement is None:
         return None
@@ -169,28 +162,35 @@ def _plan(
         return None  # a row would start in the middle of a word of bits
 
     bit_words = Buffer(padded_count(layout.elements) // LANES, torch.int16)
-    others = {BITS: bit_words, POSITIONS: 0, FLOAT: Number(float), INTEGER: Number(int)}
-    kinds, operands, copies, accesses = "", [], [], iter(arrangement.accesses)
-    for kind, _, _, dtype in signatures:
+    others = {BITS: bit_words, POSITIONS: Number(int), FLOAT: Number(float), INTEGER: Number(int)}
+    kinds, operands, accesses = "", [], iter(arrangement.accesses)
+    for slot, (kind, _, _, dtype) in enumerate(signatures):
         access = next(accesses) if kind == MOVING else None
         kinds += kind if access is None or access.moves else CONSTANT
         operands.append(others[kind] if access is None else Strided(Buffer(access.extent, dtype), *access[:2]))
-        copies.append(access and access.copy)
+        copies += [(slot, access.copy)] if access and access.copy else []
 
-    parts, target = parts_for(math.ceil(layout.elements / LANES), layout.elements), next(accesses)
-    if dims is None:
-        loop = "evaluate"
-        results: tuple[Any, ...] = (
-            tuple(bit_words if each is torch.bool else Buffer(layout.elements, each) for each in dtypes),
-        )
+    parts, target = parts_for(math.ceil(layout.elements / LANES), layout.elements, grain=1 << 15), next(accesses)
+    results: list[tuple[Any, ...]]
+    if reduction is None:
+        loop, adding = "evaluate", None
+        outs: Any = (tuple(bit_words if each is torch.bool else Buffer(layout.elements, each) for each in dtypes),)
+        bits = (2 * bit_words.elements,), (1,), torch.uint8
+        results = [bits if each is torch.bool else (*layout, each) for each in dtypes]
     else:
-        loop = "sum_columns" if target.moves else "sum_rows"
-        results = (Buffer(result_layout.elements, torch.float64, per_thread=True),) * len(dtypes), target[:2]
+        (dims, keepdim, divisor), count, size = reduction, len(dtypes), result_layout.elements
+        loop, row = "sum_columns" if target.moves else "sum_rows", math.ceil(count * size / LANES) * LANES
+        outs = Buffer(row, torch.float64, per_thread=True), (0,) * count, size, target[:2]
+        adding = add_rows.prepare(1, Buffer(parts * row, torch.float64), row, divisor, (Buffer(size),) * count)
+        kept = [dim for dim in range(len(layout.shape)) if keepdim or dim not in dims]
+        total = *(tuple(each[dim] for dim in kept) for each in result_layout), torch.float32
+        results = [((parts * row,), (1,), torch.float64), *[total] * count]
     try:
         source, kernel = _kernel(formula, loop, kinds)
-        launch = kernel.prepare(parts, grid, tuple(operands), *results)
+        launch = kernel.prepare(parts, grid, tuple(operands), *outs)
     except NumbaError as error:  # an edited formula may use something that has no meaning for vectors
         _uncompilable.add(formula)
         warnings.warn(f"{formula.__name__} runs as written, because it does not compile: {error}", stacklevel=2)
         return None
-    return Plan(source, launch, tuple(copies), result_layout, dtypes, parts)
+    masks_at = tuple(slot for slot, each in enumerate(dtypes) if each is torch.bool)
+    return Plan(source, launch, tuple(copies), tuple(results), masks_at, layout, adding)

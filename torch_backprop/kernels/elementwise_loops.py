@@ -9,7 +9,7 @@ from numba.extending import intrinsic
 
 from torch_backprop.kernels import simd
 from torch_backprop.kernels.runtime import ceil_div, share
-from torch_backprop.kernels.simd import LANES, inlined
+from torch_backprop.kernels.simd import LANES, Array, fill, inlined
 
 # How an operand fills a vector.
 MOVING, CONSTANT, BITS, POSITIONS, FLOAT, INTEGER = "mcbpfi"
@@ -91,9 +91,9 @@ def _put(typer: Any, outs: Any, at: Any, count: Any, results: Any) -> Any:
 
 
 @intrinsic
-def _zeros(typer: Any, totals: Any) -> Any:
-    kind = types.UniTuple(simd.FLOATS, len(totals))
-    return kind(totals), lambda context, builder, signature, args: context.get_constant_null(kind)
+def _zeros(typer: Any, like: Any) -> Any:
+    kind = types.UniTuple(simd.FLOATS, len(like))
+    return kind(like), lambda context, builder, signature, args: context.get_constant_null(kind)
 
 
 @intrinsic
@@ -111,33 +111,26 @@ def _plus(typer: Any, sums: Any, results: Any, count: Any) -> Any:
 
 def _flusher(across_lanes: bool) -> Any:
     @intrinsic
-    def flush(typer: Any, totals: Any, at: Any, count: Any, sums: Any) -> Any:
+    def flush(typer: Any, totals: Any, at: Any, size: Any, count: Any, sums: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            for (array, kind), (vector, _) in zip(
-                simd.each_of(builder, totals, args[0]), simd.each_of(builder, sums, args[3]), strict=True
-            ):
+            for result, (vector, _) in enumerate(simd.each_of(builder, sums, args[4])):
+                start = builder.add(args[1], builder.mul(args[2], simd.index(result)))
                 if across_lanes:
-                    cell = simd.address(context, builder, kind, array, args[1], simd.index(1))
+                    cell = simd.address(context, builder, totals, args[0], start, simd.index(1))
                     old = builder.load(cell)
                     builder.store(builder.fadd(old, builder.fpext(simd.sum_of_lanes(builder, vector), old.type)), cell)
                 else:
-                    old = simd.load_lanes(context, builder, kind, array, *args[1:3])
-                    simd.store_lanes(
-                        context,
-                        builder,
-                        kind,
-                        array,
-                        args[1],
-                        args[2],
-                        builder.fadd(old, builder.fpext(vector, old.type)),
-                    )
+                    place = context, builder, totals, args[0], start, args[3]
+                    old = simd.load_lanes(*place)
+                    simd.store_lanes(*place, builder.fadd(old, builder.fpext(vector, old.type)))
 
-        return types.void(totals, types.intp, types.intp, sums), generate
+        return types.void(totals, *[types.intp] * 3, sums), generate
 
     return flush
 
 
-_add_across_lanes, _add_by_lane = _flusher(True), _flusher(False)
+# Both add a tuple of vectors to float64 totals that lie `size` apart.
+_add_across_lanes, add_by_lane = _flusher(True), _flusher(False)
 
 
 @inlined
@@ -157,6 +150,7 @@ def _next_row(grid: Grid, outer: int, middle: int, rows: int) -> tuple[int, int]
 
 
 def loops(formula: Any, kinds: str) -> dict[str, Callable[..., None]]:
+    """In the sums, `each` is a tuple as long as the results, and `size` is how many totals each result has."""
     fetch = _fetcher(kinds)
 
     def evaluate(part: int, parts: int, grid: Grid, operands: Any, outs: Any) -> None:
@@ -173,31 +167,37 @@ def loops(formula: Any, kinds: str) -> dict[str, Callable[..., None]]:
             at, left = origin + right, 0
             outer, middle = _next_row(grid, outer, middle, 1)
 
-    def sum_rows(part: int, parts: int, grid: Grid, operands: Any, totals: Any, steps: tuple[int, int]) -> None:
+    def sum_rows(
+        part: int, parts: int, grid: Grid, operands: Any, totals: Array, each: Any, size: int, steps: tuple[int, int]
+    ) -> None:
+        fill(totals, 0.0)
         top, bottom, left, right = _my_cells(grid, part, parts)
         outer, middle = top // grid.middle, top % grid.middle
         for row in range(top, bottom):
             for start in range(left, right, _RUN * LANES):
-                sums = _zeros(totals)
+                sums = _zeros(each)
                 for inner in range(start, min(start + _RUN * LANES, right), LANES):
                     vectors = fetch(operands, (outer, middle, inner), row * grid.inner + inner, right - inner)
                     sums = _plus(sums, formula(*vectors), right - inner)
-                _add_across_lanes(totals, outer * steps[0] + middle * steps[1], 1, sums)
+                _add_across_lanes(totals, outer * steps[0] + middle * steps[1], size, 1, sums)
             outer, middle = _next_row(grid, outer, middle, 1)
 
-    def sum_columns(part: int, parts: int, grid: Grid, operands: Any, totals: Any, steps: tuple[int, int]) -> None:
+    def sum_columns(
+        part: int, parts: int, grid: Grid, operands: Any, totals: Array, each: Any, size: int, steps: tuple[int, int]
+    ) -> None:
+        fill(totals, 0.0)
         row, bottom, left, right = _my_cells(grid, part, parts)
         outer, middle = row // grid.middle, row % grid.middle
         while row < bottom:
             rows = 1 if steps[1] else min(_RUN // 4, grid.middle - middle, bottom - row)  # these share their totals
             for inner in range(left, right, LANES):
-                sums = _zeros(totals)
+                sums = _zeros(each)
                 for step in range(rows):
                     vectors = fetch(
                         operands, (outer, middle + step, inner), (row + step) * grid.inner + inner, right - inner
                     )
                     sums = _plus(sums, formula(*vectors), LANES)
-                _add_by_lane(totals, outer * steps[0] + middle * steps[1] + inner, right - inner, sums)
+                add_by_lane(totals, outer * steps[0] + middle * steps[1] + inner, size, right - inner, sums)
             row += rows
             outer, middle = _next_row(grid, outer, middle, rows)
 

@@ -12,6 +12,8 @@ from torch_backprop.core.layout import layout_like
 from torch_backprop.core.packing import pack, unpack
 from torch_backprop.core.variants import HALF, widen
 
+_FEWEST_ELEMENTS = 1 << 10  # below this, a compilation would never pay for itself
+
 
 class Positions(NamedTuple):
     """An argument that stands for a different integer at each element of `like`, without being stored."""
@@ -24,7 +26,7 @@ class Positions(NamedTuple):
 
 
 def leading_tensor(args: tuple[Any, ...]) -> Tensor:
-    return args[0].like if isinstance(args[0], Positions) else args[0]
+    return args[0].like if type(args[0]) is Positions else args[0]
 
 
 @functools.cache
@@ -47,7 +49,8 @@ class pointwise:
 
     def __call__(self, *args: Any, out: Tensor | None = None) -> Any:
         """`out`, if given, receives the first result."""
-        results = self._compiled(args, None, out)
+        policy = paths.eager_policy()
+        results = NotImplemented if policy == "never" else self._compiled(args, None, out, policy)
         if results is not NotImplemented:
             return results
         results, dtype = self._as_written(args), leading_tensor(args).dtype
@@ -55,20 +58,21 @@ class pointwise:
             return _finished(results[0], dtype, out), *[_finished(result, dtype, None) for result in results[1:]]
         return _finished(results, dtype, out)
 
-    def sum(self, *args: Any, dims: Sequence[int]) -> Any:
-        """Each result summed over `dims`, which are kept with size 1. Half precision sums stay in float32."""
-        results = self._compiled(args, tuple(dims), None) if dims else NotImplemented
+    def sum(self, *args: Any, dims: Sequence[int], keepdim: bool = True, divisor: int = 1) -> Any:
+        """Each result summed over `dims`, and divided. Half precision sums stay in float32."""
+        policy, reduction = paths.eager_policy(), (tuple(dims), keepdim, divisor)
+        results = NotImplemented if policy == "never" or not dims else self._compiled(args, reduction, None, policy)
         if results is not NotImplemented:
             return results
         results = self._as_written(args)
         if isinstance(results, tuple):
-            return tuple([_summed(result, dims) for result in results])
-        return _summed(results, dims)
+            return tuple([_summed(result, *reduction) for result in results])
+        return _summed(results, *reduction)
 
-    def _compiled(self, args: tuple[Any, ...], dims: tuple[int, ...] | None, out: Tensor | None) -> Any:
-        if paths.eager() and paths.kernel_sized(leading_tensor(args).numel()):
-            return _kernel()(self.function, args, dims, out)
-        return NotImplemented
+    def _compiled(self, args: tuple[Any, ...], reduction: Any, out: Tensor | None, policy: str) -> Any:
+        if leading_tensor(args).numel() < (1 if policy == "always" else _FEWEST_ELEMENTS):
+            return NotImplemented
+        return _kernel()(self.function, args, reduction, out, policy)
 
     def _as_written(self, args: tuple[Any, ...]) -> Any:
         args = tuple([arg.stored() if isinstance(arg, Positions) else unpack(arg) for arg in args])
@@ -83,5 +87,6 @@ def _finished(result: Tensor, dtype: torch.dtype, out: Tensor | None) -> Any:
     return result if result.dtype is dtype else result.to(dtype)
 
 
-def _summed(result: Tensor, dims: Sequence[int]) -> Tensor:
-    return result.sum(tuple(dims), keepdim=True) if dims else result
+def _summed(result: Tensor, dims: tuple[int, ...], keepdim: bool, divisor: int) -> Tensor:
+    total = result.sum(dims, keepdim=keepdim) if dims else result
+    return total if divisor == 1 else total / divisor

@@ -4,6 +4,7 @@ A panel is a small buffer that holds one vector of 16 channels for each pixel. K
 once for NCHW and channels-last.
 """
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -30,14 +31,24 @@ class Images(NamedTuple):
     pixel_step: int
 
 
+def _described(tensor: Tensor) -> Images | None:
+    """Slices of the batch or of the channels, such as the gradients of `cat`, need no copy."""
+    (count, channels, *space), pixels = tensor.shape, math.prod(tensor.shape[2:])
+    image_step, channel_step, *steps = tensor.stride()
+    moving = [(size, step) for size, step in zip(space, steps, strict=True) if size > 1]
+    pixel_step, channel_step = moving[-1][1] if moving else 1, channel_step if channels > 1 else pixels
+    evenly_spaced = all(outer == size * step for (_, outer), (size, step) in itertools.pairwise(moving))
+    if not (
+        evenly_spaced and ((pixel_step, channel_step) == (1, pixels) or (channel_step == 1 and pixel_step >= channels))
+    ):
+        return None
+    image_step = image_step if count > 1 else max(channels * channel_step, pixels * pixel_step)
+    return Images(tensor, count, channels, pixels, [1, *space][-1], image_step, channel_step, pixel_step)
+
+
 def images(tensor: Tensor) -> Images:
     """Describe a tensor of shape (N, C, *space), copying it if it has neither layout."""
-    if not tensor.is_contiguous():
-        tensor = memory.conforming(tensor, layout_in(memory_format(tensor), tensor.shape))
-    count, channels, *space = tensor.shape
-    pixels = math.prod(space)
-    steps = (pixels, 1) if tensor.is_contiguous() else (1, channels)
-    return Images(tensor, count, channels, pixels, space[-1], channels * pixels, *steps)
+    return _described(tensor) or images(memory.conforming(tensor, layout_in(memory_format(tensor), tensor.shape)))
 
 
 def fresh(shape: tuple[int, ...], form: torch.memory_format, dtype: torch.dtype = torch.float32) -> Images:
@@ -152,12 +163,8 @@ def with_channels(batch: Images, channels: int) -> Images:
 
 def filters_of(weight: Tensor) -> Images:
     """Contiguous filters as a batch, with an image for each input channel and a channel for each output."""
-    outputs, inputs, height, width = weight.shape
-    return Images(weight, inputs, outputs, height * width, width, height * width, inputs * height * width, 1)
-
-
-def summed_over_groups(partial: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return partial if len(partial) == shape[0] else partial.view(-1, *shape).sum(0)
+    outputs, inputs, taps = *weight.shape[:2], math.prod(weight.shape[2:])
+    return Images(weight, inputs, outputs, taps, weight.shape[-1], taps, inputs * taps, 1)
 
 
 # ---- For kernels that treat each channel alone, and take one whole image of 16 channels at a time
@@ -183,7 +190,7 @@ def suits_panels(tensor: Tensor) -> bool:
 def launch_on_panels(kernel: Kernel, first: Images, *others: Any) -> None:
     arguments = [first, *others]
     batches = [each for each in arguments if isinstance(each, Images)]
-    if all(each.pixel_step == 1 for each in batches):
+    if all(each.data.is_contiguous() for each in batches):
         # Planes are all alike, so a vector may span images, and is full however few the channels.
         planes = first.count * first.channels
         arguments = [

@@ -8,7 +8,6 @@ import math
 
 from torch import Tensor
 
-from torch_backprop.core.layout import Layout
 from torch_backprop.kernels import memory
 from torch_backprop.kernels.microkernel import (
     PANEL,
@@ -86,7 +85,7 @@ def _matrix(tensor: Tensor) -> Matrix:
 def product(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     """Each operand is contiguous, or the transpose of a contiguous matrix."""
     (rows, depth), columns = a.shape, b.shape[1]
-    c, panels = memory.empty(Layout((rows, columns), (columns, 1))), math.ceil(columns / PANEL)
+    c, panels = memory.dense(rows, columns), math.ceil(columns / PANEL)
     parts = parts_for(rows * panels, rows * depth * columns, grain=1 << 20)
 
     def duration(down: int) -> int:

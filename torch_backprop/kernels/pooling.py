@@ -23,10 +23,11 @@ from torch_backprop.kernels.images import (
     suits_panels,
     write_run,
 )
+from torch_backprop.kernels.recording import repeatable, table
 from torch_backprop.kernels.runtime import Kernel, Scratch
 from torch_backprop.kernels.simd import LANES, Array, load, store, where
 
-_REMEMBERED_CELLS = 1 << 13  # a larger table takes little time beside the pooling itself
+_REMEMBERED_CELLS = 1 << 15  # a larger table takes little time beside the pooling itself
 
 
 @Kernel
@@ -73,24 +74,26 @@ def _cells(windows: Any) -> Tensor:
 
 
 def _launch(kernel: Kernel, windows: Any, wide: Images, narrow: Images, offsets: Images) -> None:
-    cells = _cells(windows) if narrow.pixels * windows.taps <= _REMEMBERED_CELLS else _cells.__wrapped__(windows)
+    cells = table(_cells(windows)) if narrow.pixels * windows.taps <= _REMEMBERED_CELLS else _cells.__wrapped__(windows)
     launch_on_panels(
         kernel, wide, narrow, offsets, cells, Scratch(wide.pixels * LANES), Scratch(2 * narrow.pixels * LANES)
     )
 
 
+@repeatable()
 def window_maxima(x: Tensor, windows: Any) -> tuple[Tensor, Tensor]:
     if not suits_panels(x) or windows.taps > 1 << 24:  # offsets are counted in floats
         return NotImplemented
     shape, form = (*x.shape[:2], *windows.counts), memory_format(x)
-    y, offsets = fresh(shape, form), fresh(shape, form, windows.offset_dtype)
+    y, offsets = fresh(shape, form, x.dtype), fresh(shape, form, windows.offset_dtype)
     _launch(_maxima, windows, images(x), y, offsets)
     return y.data, offsets.data
 
 
+@repeatable()
 def route_to_maxima(dy: Tensor, offsets: Tensor, windows: Any, form: torch.memory_format) -> Tensor:
     if not suits_panels(dy) or windows.taps > 1 << 24:
         return NotImplemented
-    dx = fresh((*dy.shape[:2], *windows.sizes), form)
+    dx = fresh((*dy.shape[:2], *windows.sizes), form, dy.dtype)
     _launch(_route, windows, dx, images(dy), images(offsets))
     return dx.data

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torch_backprop.core import paths, private
 from torch_backprop.kernels import packed_product
+from torch_backprop.kernels.recording import repeatable
 
 _WORTHWHILE_MULTIPLICATIONS = 1 << 22
 _LARGE = 1024  # with every side this long, oneDNN's copies no longer show
@@ -26,6 +27,7 @@ def _either_way_round(matrix: Tensor) -> Tensor:
     return matrix if matrix.is_contiguous() or matrix.T.is_contiguous() else matrix.contiguous()
 
 
+@repeatable()
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     worthwhile = outruns_mkl() and a.numel() * b.shape[1] >= _WORTHWHILE_MULTIPLICATIONS and min(*a.shape, *b.shape) > 1
     if not (worthwhile or paths.forced()):

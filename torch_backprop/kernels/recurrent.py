@@ -10,7 +10,6 @@ import torch
 from numba.extending import intrinsic
 from torch import Tensor
 
-from torch_backprop.core.layout import Layout
 from torch_backprop.kernels import memory, simd
 from torch_backprop.kernels.compiler import Vectorised
 from torch_backprop.kernels.microkernel import Matrix, multiply, pack, packed_size, scratch_matrix
@@ -156,17 +155,13 @@ def _launch(name: str, sweep: Any, hidden: int, *arguments: Any) -> None:
     _kernels(sweep.cell)[1][name](parts_for(time.batch, time.rows * hidden, grain=1 << 10), time, *arguments)
 
 
-def _fresh(rows: int, columns: int) -> Tensor:
-    return memory.empty(Layout((rows, columns), (columns, 1)))
-
-
 def run_forward(
     from_x: Tensor, weight: Tensor, bias: Tensor | None, projection: Tensor | None, sweep: Any, *first: Tensor
 ) -> Any:
     if projection is not None:
         return NotImplemented
     (rows, width), hidden, state = from_x.shape, weight.shape[1], torch.stack(first).contiguous()
-    records, outputs = _fresh(rows, sweep.cell.recorded * hidden), _fresh(rows, hidden)
+    records, outputs = memory.dense(rows, sweep.cell.recorded * hidden), memory.dense(rows, hidden)
     inputs = from_x.contiguous(), weight.contiguous(), weight.new_zeros(width) if bias is None else bias.contiguous()
     _launch(
         "forward",
@@ -186,7 +181,7 @@ def recall(records: Tensor, sweep: Any, *first: Tensor) -> Any:
     rows, hidden = len(records), first[-1].shape[1]
     if first[0].shape[1] != hidden:
         return NotImplemented
-    outputs, befores = _fresh(rows, hidden), _fresh(len(first) * rows, hidden)
+    outputs, befores = memory.dense(rows, hidden), memory.dense(len(first) * rows, hidden)
     _launch("recall", sweep, hidden, records.contiguous(), torch.stack(first).contiguous(), outputs, befores)
     return outputs, befores.view(-1, rows, hidden)
 
@@ -203,8 +198,8 @@ def run_backward(
     if projection is not None:
         return NotImplemented
     (width, hidden), dstate = weight.shape, torch.stack(dlast).contiguous()
-    dfrom_x = _fresh(len(records), width)
-    dfrom_h = dfrom_x if sweep.cell.adds else _fresh(len(records), width)
+    dfrom_x = memory.dense(len(records), width)
+    dfrom_h = dfrom_x if sweep.cell.adds else memory.dense(len(records), width)
     inputs = [each.contiguous() for each in (doutputs, records, befores, weight)]
     _launch(
         "backward",

@@ -3,40 +3,62 @@
 import ast
 import functools
 import hashlib
-import importlib
 import inspect
 import warnings
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-import torch
-from torch import Tensor
-
 from torch_backprop.core import paths
 from torch_backprop.kernels import primitives
+from torch_backprop.kernels.dispatch import Dispatcher
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 # How many elements make a kernel worthwhile depends on how slow its formula is.
-_FEW, _SOME, _MANY = 1 << 10, 1 << 13, 1 << 15
+_ANY, _FEW, _SOME, _MANY = 1 << 7, 1 << 10, 1 << 13, 1 << 15
+
+_MATHEMATICS = ("torch_backprop.layers.", "torch_backprop.losses.")
 
 # formula: (kernel, the fewest elements that it runs on, fingerprint of the formula that it was tested against)
 KERNELS = {
     "product": ("products.product", _MANY, "e03d6d46"),
-    "convolve": ("convolution.convolve", _MANY, "61b959cf"),
-    "convolve_transposed": ("convolution.convolve_transposed", _MANY, "bd49c0d7"),
-    "weight_gradient": ("convolution.weight_gradient", _MANY, "d28e08c5"),
+    "convolve": ("convolution.convolve", _SOME, "61b959cf"),
+    "convolve_transposed": ("convolution.convolve_transposed", _SOME, "bd49c0d7"),
+    "weight_gradient": ("convolution.weight_gradient", _SOME, "d28e08c5"),
     "window_maxima": ("pooling.window_maxima", _FEW, "42643baf"),
     "route_to_maxima": ("pooling.route_to_maxima", _FEW, "6a0af6a9"),
-    "attend": ("attention.attend", _SOME, "7feb1ed9"),
-    "attend_backward": ("attention.attend_backward", _SOME, "f1e30e36"),
+    "attend": ("attention.attend", _SOME, "f76a9e55"),
+    "attend_backward": ("attention.attend_backward", _SOME, "22ccb210"),
     "run_forward": ("recurrent.run_forward", _SOME, "c7d43ed1"),
     "recall": ("recurrent.recall", _SOME, "793ade08"),
     "run_backward": ("recurrent.run_backward", _SOME, "f4662abb"),
     "resample": ("resampling.resample", _FEW, "d9896ffa"),
     "resample_adjoint": ("resampling.resample_adjoint", _FEW, "13ce9c21"),
+    "statistics": ("norms.statistics", _ANY, "c9011e0c"),
+    "running_statistics": ("norms.running_statistics", 16, "e2339231"),
+    "normalize_backward": ("norms.normalize_backward", _ANY, "6b5f5387"),
+    "probabilities": ("softmax.probabilities", _ANY, "c325f011"),
+    "log_probabilities": ("softmax.log_probabilities", _ANY, "77207a49"),
+    "softmax_backward": ("softmax.softmax_backward", _ANY, "b4f5f293"),
+    "log_softmax_backward": ("softmax.log_softmax_backward", _ANY, "30200fe1"),
+    "label_loss": ("classification.label_loss", _ANY, "f6b92998"),
+    "label_loss_backward": ("classification.label_loss_backward", _ANY, "a0d195fe"),
+    "picked_loss": ("classification.picked_loss", _ANY, "92cf2650"),
+    "picked_loss_backward": ("classification.picked_loss_backward", 16, "a995058e"),
 }
+
+# The others take float32 alone.
+READS_BFLOAT16 = (
+    "window_maxima",
+    "route_to_maxima",
+    "statistics",
+    "normalize_backward",
+    "probabilities",
+    "log_probabilities",
+    "softmax_backward",
+    "log_softmax_backward",
+)
 
 # Library primitives that come next, on any device and under any tracer.
 PRIMITIVES: dict[str, Callable[..., Any]] = {"weight_gradient": primitives.weight_gradient}
@@ -44,7 +66,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {"weight_gradient": primitives.weigh
 
 @functools.cache
 def fingerprint(formula: Callable[..., Any]) -> str:
-    """A digest of the formula and the layers' helpers that it calls, apart from comments, docstrings and formatting."""
+    """A digest of the formula and the helpers that it calls, apart from comments, docstrings and formatting."""
     definition = ast.parse(inspect.getsource(formula)).body[0]
     assert isinstance(definition, ast.FunctionDef)
     body = definition.body[1:] if ast.get_docstring(definition) else definition.body
@@ -55,37 +77,28 @@ def fingerprint(formula: Callable[..., Any]) -> str:
         if isinstance(node, ast.Call) and isinstance(node.func, (ast.Name, ast.Attribute)):
             called = node.func.value if isinstance(node.func, ast.Attribute) else node.func  # `times` in `times.sum`
             helper = inspect.unwrap(formula.__globals__.get(getattr(called, "id", ""), len))
-            if inspect.isfunction(helper) and ".layers." in helper.__module__ and helper.__name__ not in KERNELS:
+            if (
+                inspect.isfunction(helper)
+                and helper.__module__.startswith(_MATHEMATICS)
+                and helper.__name__ not in KERNELS
+            ):
                 words.append(fingerprint(helper))
     return hashlib.sha256(" ".join(words).encode()).hexdigest()[:8]
 
 
-@functools.cache
-def _load(path: str) -> Callable[..., Any]:
-    module, name = path.split(".")
-    return getattr(importlib.import_module(f"{__package__}.{module}"), name)
-
-
-def _suits_kernels(tensor: Tensor) -> bool:
-    return (tensor.dtype is torch.float32 or not tensor.is_floating_point()) and paths.kernel_can_read(tensor)
-
-
 def accelerated(formula: Callable[P, R]) -> Callable[P, R]:
     """Let a kernel stand in for this formula on large inputs. A kernel declines by returning `NotImplemented`."""
-    path, least, tested = KERNELS.get(formula.__name__, ("", 0, ""))
-    if fingerprint(formula) != tested:  # an edit must take effect on large inputs too
+    entry = KERNELS.get(formula.__name__)
+    if entry is None or fingerprint(formula) != entry[2]:  # an edit must take effect on large inputs too
         warnings.warn(f"{formula.__name__} was edited, so it runs as written, without its kernel", stacklevel=2)
         return formula
+    run_kernel = Dispatcher(*entry[:2], half=formula.__name__ in READS_BFLOAT16)
     primitive = PRIMITIVES.get(formula.__name__)
 
     @functools.wraps(formula)
     def choose(*args: P.args, **kwargs: P.kwargs) -> R:
-        result = NotImplemented
-        if paths.eager():
-            tensors = [arg for arg in args if isinstance(arg, Tensor)]
-            sizes = [tensor.numel() for tensor in tensors]
-            if min(sizes) and paths.kernel_sized(max(sizes), least) and all(map(_suits_kernels, tensors)):
-                result = _load(path)(*args, **kwargs)
+        policy = paths.eager_policy()
+        result = NotImplemented if policy == "never" or kwargs else run_kernel(args, policy)
         if result is NotImplemented and primitive is not None and paths.kernel_policy() != "never":
             result = primitive(*args, **kwargs)
         return formula(*args, **kwargs) if result is NotImplemented else result

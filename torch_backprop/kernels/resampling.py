@@ -20,6 +20,7 @@ from torch_backprop.kernels.images import (
     suits_panels,
     write_run,
 )
+from torch_backprop.kernels.recording import repeatable, table
 from torch_backprop.kernels.runtime import Kernel, Scratch
 from torch_backprop.kernels.simd import LANES, Array, device_function, load, store
 
@@ -90,11 +91,8 @@ def _resample(
 
 
 @functools.lru_cache(maxsize=64)
-def _tables(axes: tuple[Any, ...], kind: str, adjoint: bool) -> tuple[int, Tensor, Tensor, Tensor]:
-    """The largest panel, the passes and their tables: a few entries for each row or column of an image.
-
-    `kind` is only a key: named tuples of different kinds compare equal.
-    """
+def _tables(axes: tuple[Any, ...], adjoint: bool) -> tuple[int, Tensor, Tensor, Tensor]:
+    """The largest panel, the passes and their tables: a few entries for each row or column of an image."""
     sizes, passes, start = [axis.size for axis in axes], [], 0
     tables = [axis.table(torch.device("cpu"), torch.float32) for axis in axes]
     largest = math.prod(sizes)
@@ -112,14 +110,18 @@ def _run(x: Tensor, axes: tuple[Any, ...], form: torch.memory_format, adjoint: b
     if not suits_panels(x):
         return NotImplemented
     y = fresh((*x.shape[:2], *(axis.size if adjoint else axis.count for axis in axes)), form)
-    largest, *tables = _tables(axes, type(axes[0]).__name__, adjoint)
-    launch_on_panels(_resample, images(x), y, adjoint, *tables, Scratch(largest * LANES), Scratch(largest * LANES))
+    largest, *tables = _tables(axes, adjoint)
+    launch_on_panels(
+        _resample, images(x), y, adjoint, *map(table, tables), Scratch(largest * LANES), Scratch(largest * LANES)
+    )
     return y.data
 
 
+@repeatable()
 def resample(x: Tensor, axes: tuple[Any, ...], form: torch.memory_format) -> Tensor:
     return _run(x, axes, form, adjoint=False)
 
 
+@repeatable()
 def resample_adjoint(dy: Tensor, axes: tuple[Any, ...], form: torch.memory_format) -> Tensor:
     return _run(dy, axes, form, adjoint=True)

@@ -1,10 +1,12 @@
 """Compiling, caching and launching kernels.
 
 A kernel is a serial function `body(part, parts, *arguments)` that does its share of the work. Threads take shares until
-none is left. The result depends on the number of shares, and never on which thread took which.
+none is left. The result depends on the number of shares, and never on which thread took which. A body returns True to
+decline values that it cannot handle.
 """
 
 import array
+import copy
 import functools
 import hashlib
 import itertools
@@ -24,7 +26,8 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from torch_backprop.core import paths, private
-from torch_backprop.kernels import memory, simd, threads
+from torch_backprop.core.layout import extent
+from torch_backprop.kernels import memory, recording, simd, threads
 
 _ELEMENTS = {
     torch.float32: types.float32,
@@ -37,7 +40,7 @@ _ELEMENTS = {
     torch.int64: types.int64,
 }
 _WORD = ir.IntType(64)
-_TAKEN, _FINISHED, _PARTS, _ARGUMENTS = range(4)  # the words that a launch hands to its threads
+_TAKEN, _FINISHED, _DECLINED, _PARTS, _ARGUMENTS = range(5)  # the words that a launch hands to its threads
 
 
 class Scratch(NamedTuple):
@@ -73,11 +76,12 @@ _AS_BYTES, _AS_INTEGER = struct.Struct("d").pack, struct.Struct("q").unpack
 
 
 class _Encoding:
-    """A kernel's arguments as 64-bit words. A dense tensor arrives in the kernel as a flat array."""
+    """A kernel's arguments as 64-bit words. A tensor arrives in the kernel as a flat array of its memory."""
 
     def __init__(self, parts: int, arguments: tuple[Any, ...]) -> None:
-        self.words = [0, 0, parts]
+        self.words = [0, 0, 0, parts]
         self.blanks: list[int] = []  # words that each launch fills in
+        self.addresses: list[int] = []  # words that point to tensors
         self.scratch: list[tuple[int, int]] = []  # (word, offset into the launch's scratch memory)
         self.scratch_bytes = 0
         self.description = self._add(arguments)
@@ -101,7 +105,8 @@ class _Encoding:
             self.scratch_bytes += words[_PARTS] * row
             words += 0, value.elements, row
         elif isinstance(value, Tensor):
-            words += address(value), value.numel(), 0
+            self.addresses += [len(words)] * bool(value.numel())
+            words += address(value), extent(value), 0
         else:
             return (kind, *[self._add(item) for item in value])
         return value.dtype
@@ -163,7 +168,8 @@ def _fetch_and_add(typer: Any, words: Any, slot: Any, amount: Any) -> Any:
 def _entry(words: int) -> None:
     parts, part = _fetch_and_add(words, _PARTS, 0), _fetch_and_add(words, _TAKEN, 1)
     while part < parts:
-        BODY(part, parts, *DECODE(words, part))  # type: ignore[name-defined]  # noqa: F821 (bound by `_compile`)
+        if BODY(part, parts, *DECODE(words, part)):  # type: ignore[name-defined]  # noqa: F821 (bound by `_compile`)
+            _fetch_and_add(words, _DECLINED, 1)
         _fetch_and_add(words, _FINISHED, 1)
         part = _fetch_and_add(words, _TAKEN, 1)
 
@@ -196,27 +202,43 @@ class Launch:
 
     def __init__(self, name: str, compiled: Any, encoding: _Encoding) -> None:
         self.name, self._label, self._compiled = name, f"torch_backprop::{name}", compiled
-        self._encoding, self._words = encoding, array.array("q", encoding.words)
+        self._words, self._blanks, self._addresses = (
+            array.array("q", encoding.words),
+            encoding.blanks,
+            encoding.addresses,
+        )
+        self._scratch, self._scratch_shape = encoding.scratch, (encoding.scratch_bytes,)
 
-    def __call__(self, blanks: Sequence[int] = ()) -> None:
-        """`blanks` has a word for each of those, in order."""
-        encoding, words = self._encoding, self._words[:]
-        for slot, word in zip(encoding.blanks, blanks, strict=True):
+    def with_open_addresses(self) -> tuple["Launch", list[int]]:
+        """A launch that takes its tensors' addresses as blanks, and the addresses that this one has."""
+        launch = copy.copy(self)
+        launch._blanks = self._addresses
+        return launch, [self._words[slot] for slot in self._addresses]
+
+    def __call__(self, blanks: Sequence[int] = ()) -> bool:
+        """`blanks` has a word for each of those, in order. False if the kernel declined."""
+        words = self._words[:]
+        for slot, word in zip(self._blanks, blanks, strict=True):
             words[slot] = word
-        if encoding.scratch:
-            scratch = memory.scratch(encoding.scratch_bytes)
-            for slot, offset in encoding.scratch:
-                words[slot] = scratch.data_ptr() + offset
-        with private.profiler_range(self._label):
+        if self._scratch:
+            scratch = memory.allocate(self._scratch_shape, (1,), torch.uint8, brief=True)
+            start = scratch.data_ptr()
+            for slot, offset in self._scratch:
+                words[slot] = start + offset
+        if profiled := private.profiler_range(self._label):
+            with profiled:
+                threads.run(self._compiled, words.buffer_info()[0], words[_PARTS])
+        else:
             threads.run(self._compiled, words.buffer_info()[0], words[_PARTS])
         if words[_FINISHED] != words[_PARTS]:
             raise RuntimeError(f"the kernel {self.name} raised an exception")
+        return not words[_DECLINED]
 
 
 class Kernel:
     """Call it as `kernel(parts, *arguments)`. It compiles once for each combination of types, whatever the shapes."""
 
-    def __init__(self, body: Callable[..., None], name: str = "", identity: str = "") -> None:
+    def __init__(self, body: Callable[..., Any], name: str = "", identity: str = "") -> None:
         self.name = name or f"{body.__module__.rpartition('.')[2]}.{body.__name__.lstrip('_')}"
         self.body = simd.inlined(body)
         self.identity = f"{body.__module__}.{body.__qualname__} {identity}"
@@ -228,8 +250,14 @@ class Kernel:
             self._compiled.setdefault(encoding.description, _compile(self.body, self.identity, encoding.description))
         return Launch(self.name, self._compiled[encoding.description], encoding)
 
-    def __call__(self, parts: int, *arguments: Any) -> None:
-        self.prepare(parts, *arguments)()
+    def __call__(self, parts: int, *arguments: Any) -> bool:
+        """False if it declined."""
+        launch, tape = self.prepare(parts, *arguments), recording.current.tape
+        accepted = launch()
+        if tape:
+            tape.launches.append(launch)
+            tape.declined |= not accepted
+        return accepted
 
 
 def parts_for(items: int, work: int, grain: int = 1 << 14) -> int:

@@ -10,6 +10,7 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numba
+import numpy
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -25,6 +26,7 @@ else:
     Array = Vector = object
 
 LANES = 16
+ZERO, ONE = numpy.float32(0), numpy.float32(1)  # a bare 0.0 would make its expression float64
 BFLOAT16 = types.uint16  # Numba has no such type, and no kernel needs unsigned 16-bit arrays
 _FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 AVX512 = "+avx512f" in _FEATURES
@@ -309,6 +311,17 @@ def store(typer: Any, array: Any, at: Any, count: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def fetch_ahead(typer: Any, array: Any, at: Any) -> Any:
+    """Start bringing `array[at]` into the cache. It may lie outside the array."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        data = context.make_array(array)(context, builder, args[0]).data
+        prefetch(builder, builder.ptrtoint(builder.gep(data, [args[1]]), _INDEX))
+
+    return types.void(array, types.intp), generate
+
+
+@intrinsic
 def splat(typer: Any, value: Any) -> Any:
     return FLOATS(value), lambda context, builder, _, args: converted(context, builder, args[0], value, FLOATS)
 
@@ -353,6 +366,26 @@ def reinterpreted(typer: Any, vector: Any) -> Any:
     """The bits of floats as integers, or the other way round."""
     kind = INTS if vector == FLOATS else FLOATS
     return kind(vector), lambda context, builder, _, args: builder.bitcast(args[0], _LLVM[kind])
+
+
+@intrinsic
+def even_lanes(typer: Any, low: Any, high: Any) -> Any:
+    """Every other one of 32 floats."""
+    lanes = lane_numbers(range(0, 2 * LANES, 2))
+    return FLOATS(FLOATS, FLOATS), lambda context, builder, _, args: builder.shuffle_vector(*args, lanes)
+
+
+@intrinsic
+def spread_lanes(typer: Any, vector: Any) -> Any:
+    """The adjoint of `even_lanes`: two vectors, with a zero after each float."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        lanes = [LANES if lane % 2 else lane // 2 for lane in range(2 * LANES)]
+        zeros = ir.Constant(_LLVM[FLOATS], None)
+        halves = [builder.shuffle_vector(args[0], zeros, lane_numbers(lanes[at : at + LANES])) for at in (0, LANES)]
+        return context.make_tuple(builder, signature.return_type, halves)
+
+    return types.UniTuple(FLOATS, 2)(FLOATS), generate
 
 
 @intrinsic
@@ -454,3 +487,9 @@ def copy_transposed(
         _transpose_whole(source, target, reading, writing)
     else:
         _transpose_part(source, target, reading, writing)
+
+
+@inlined
+def fill(array: Array, value: float) -> None:
+    for at in range(len(array)):
+        array[at] = value

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from torch_backprop.core import paths
-from torch_backprop.kernels import ties, winograd_loops
+from torch_backprop.kernels import memory, ties, winograd_loops
 from torch_backprop.kernels.blocks import Schedule, schedule
-from torch_backprop.kernels.images import Images, filters_of, images, patch_scratch, summed_over_groups
+from torch_backprop.kernels.images import Images, filters_of, images, patch_scratch
 from torch_backprop.kernels.microkernel import PANEL, row_length
 from torch_backprop.kernels.runtime import Scratch
 from torch_backprop.kernels.simd import LANES
+from torch_backprop.kernels.totals import summed
 from torch_backprop.kernels.winograd_loops import POINTS, TILE, Matrices
 
 _BLOCK_TILES = 48
@@ -23,8 +24,8 @@ def suits(weight_shape: Any, output_shape: Any, geometry: Any) -> bool:
         return False
     count, _, height, width = output_shape
     tiles = count * math.ceil(height / TILE) * math.ceil(width / TILE)
-    filled = count * height * width / (tiles * TILE * TILE)
-    return paths.forced() or (tiles >= 16 and filled > 0.45)
+    # Roughly the cycles for each pair of channels. Transforming the filters costs the same however few the tiles.
+    return paths.forced() or 1.5 * tiles + 28 < 0.33 * count * height * width
 
 
 def _schedule(y: Images, inputs: int) -> Schedule:
@@ -44,9 +45,7 @@ def _run(kernel: Any, plan: Schedule, inputs: int, *arguments: Any) -> bool:
     patches = Matrices(Scratch(POINTS * point_step), point_step, row_step, PANEL)
     panel = patch_scratch(max((plan.block_rows * TILE + 2) * (plan.block_columns * TILE + 2), 9 * LANES))
     scratch = panel, _panels(inputs, plan.slice_width), patches, _panels(plan.tiles, PANEL)
-    declined = torch.zeros(1, dtype=torch.int32, device="cpu")
-    kernel(plan.parts(torch.get_num_threads()), *arguments, plan, *scratch, declined)
-    return not declined.item()
+    return kernel(plan.parts(torch.get_num_threads()), *arguments, plan, *scratch)
 
 
 def _convolve(x: Images, filters: Images, flip: bool, bias: Tensor, padding: tuple[int, ...], y: Images) -> Tensor:
@@ -68,6 +67,6 @@ def convolve_transposed(dy: Images, weight: Tensor, bias: Tensor, geometry: Any,
 
 def weight_gradient(dy: Images, x: Images, shape: tuple[int, ...], geometry: Any) -> Tensor:
     plan = _schedule(dy, x.channels)
-    with_groups = x.data.new_empty(plan.groups * shape[0], *shape[1:])
+    with_groups = memory.dense(plan.groups * shape[0], *shape[1:])
     finished = _run(winograd_loops.correlate, plan, x.channels, x, dy, filters_of(with_groups), geometry.padding)
-    return summed_over_groups(with_groups, shape) if finished else NotImplemented
+    return summed(with_groups, shape) if finished else NotImplemented

@@ -105,6 +105,11 @@ def _read_filters(weight: Images, flip: bool, start: int, stop: int, panel: Arra
         round_numbers, nonzero = simd.splat(0.0), simd.count_from(0) & 0
         for row in range(weight.count):
             at = row % together * 9 * LANES
+            if together == 1:  # the rows are far apart, which the processor does not foresee
+                for tap in range(10):
+                    simd.fetch_ahead(
+                        weight.data, (row + 6) * weight.image_step + channel * weight.channel_step + tap * LANES
+                    )
             if at == 0:
                 read_run(weight, row, channel, 0, 9 * min(together, weight.count - row), panel, 0)
             place = (at + 8 * LANES, -3 * LANES, -LANES) if flip else (at, 3 * LANES, LANES)
@@ -133,13 +138,11 @@ def convolve(
     filters: Matrices,
     patches: Matrices,
     products: Matrices,
-    declined: Array,
-) -> None:
+) -> bool:
     for job in range(*share(plan.slices * plan.groups, part, parts)):
         start, stop, _, first, last = task_at(plan, job, y.channels)
         if not _read_filters(weight, flip != 0, start, stop, panel, filters):
-            declined[0] = 1
-            return
+            return True
         for number in range(first, last):
             block = block_at(plan, number)
             tiles = block.images * block.rows * block.columns
@@ -159,8 +162,8 @@ def convolve(
                         False,
                     )
                 if not _write_tiles(y, block, channel, channel + width, bias, panel, products):
-                    declined[0] = 1
-                    return
+                    return True
+    return False
 
 
 @Kernel
@@ -176,8 +179,7 @@ def correlate(
     sums: Matrices,
     patches: Matrices,
     gradients: Matrices,
-    declined: Array,
-) -> None:
+) -> bool:
     """The weight gradient. `dweight` has `dy.channels` channels for each group of blocks, to be added up afterwards."""
     for job in range(*share(plan.slices * plan.groups, part, parts)):
         start, stop, group, first, last = task_at(plan, job, dy.channels)
@@ -209,4 +211,5 @@ def correlate(
                 if row % LANES == LANES - 1 or row == x.channels - 1:
                     write_run(mine, row - row % LANES, offset + channel, 0, 9 * (row % LANES + 1), panel, 0)
         if not _is_finite(check):
-            declined[0] = 1
+            return True
+    return False

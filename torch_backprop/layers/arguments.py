@@ -12,13 +12,16 @@ def per_dimension(value: Any, dims: int, least: int) -> tuple[int, ...]:
     """An integer or a sequence of them, as one for each dimension. Empty unless all are at least `least`."""
     values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
     values = values * dims if len(values) == 1 else values
-    if len(values) != dims or not all(is_integer(each) and each >= least for each in values):
-        return ()
-    return tuple(each if isinstance(each, (int, SymInt)) else int(each) for each in values)  # type: ignore[misc]
+    for each in values:
+        if type(each) is not int and not isinstance(each, SymInt):  # such as NumPy's
+            return per_dimension([int(each) for each in values], dims, least) if all(map(is_integer, values)) else ()
+        if each < least:
+            return ()
+    return values if len(values) == dims else ()
 
 
 def is_integer(value: Any) -> bool:
-    return isinstance(value, (int, SymInt, numbers.Integral)) and not isinstance(value, bool)
+    return type(value) is int or (isinstance(value, (SymInt, numbers.Integral)) and not isinstance(value, bool))
 
 
 def is_dim(dim: Any, x: Tensor) -> bool:
@@ -28,10 +31,12 @@ def is_dim(dim: Any, x: Tensor) -> bool:
 
 def alike(x: Tensor, *others: Any) -> bool:
     """Is each of the others None, or a tensor with the dtype and device of `x`?"""
-    return all(
-        other is None or (isinstance(other, Tensor) and other.dtype is x.dtype and other.device == x.device)
-        for other in others
-    )
+    for other in others:
+        if other is not None and not (
+            isinstance(other, Tensor) and other.dtype is x.dtype and other.device == x.device
+        ):
+            return False
+    return True
 
 
 def expands_to(tensor: Tensor | None, x: Tensor) -> bool:
@@ -47,5 +52,5 @@ def within(values: Tensor, low: float, high: float) -> bool:
     """False if some value is known to lie outside [low, high]. Looking would stall a GPU, which checks for itself."""
     if not (readable(values) and values.numel()):
         return True
-    least, most = values.detach().aminmax()
+    least, most = (values.detach() if values.requires_grad else values).aminmax()
     return bool(least.item() >= low and most.item() <= high)

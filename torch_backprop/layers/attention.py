@@ -17,7 +17,7 @@ from torch_backprop.layers import noise
 from torch_backprop.layers.arguments import alike
 from torch_backprop.layers.dropout import drop_threshold, keep_mask, masked, survivor_scale
 from torch_backprop.layers.noise import new_key, skip
-from torch_backprop.layers.softmax import shifted_exp, softmax_backward, times
+from torch_backprop.layers.softmax import softmax_backward
 from torch_backprop.layers.sums import unbroadcast
 
 # How many attention weights exist at once.
@@ -89,9 +89,9 @@ def weights_of(block: Block, q: Tensor, k: Tensor, mask: Tensor | None, options:
         future = torch.ones(scores.shape[1:], dtype=torch.bool, device=q.device).triu(block.query + 1)
         scores = scores.masked_fill(future, -math.inf)
     peak = scores.detach().amax(-1, keepdim=True)
-    peak = torch.where(peak == -math.inf, 0.0, peak)
-    total = shifted_exp.sum(scores, peak, 1.0, dims=(2,))
-    return shifted_exp(scores, peak, 1 / torch.where(total == 0, 1.0, total))
+    e = (scores - torch.where(peak == -math.inf, 0.0, peak)).exp()
+    total = e.sum(-1, keepdim=True)
+    return e / torch.where(total == 0, 1.0, total)
 
 
 def dropout_for(block: Block, weights: Tensor, queries: int, key1: Any, key2: Any, p: float) -> Any:
@@ -142,7 +142,7 @@ def attend_backward(
             if not (needs_dq or needs_dk or needs_dmask):
                 continue
             dweights = drop(dy_block @ block.heads_of(v).mT)
-            dscores = softmax_backward(dweights, weights, times.sum(dweights, weights, dims=(2,)))
+            dscores = softmax_backward(dweights, weights, 2)
             if needs_dq:
                 dq.append((dscores @ block.heads_of(k) * options.scale).reshape(-1, q.shape[2]))
             if needs_dk:

@@ -70,7 +70,7 @@ def weight_gradient(dy: Tensor, x: Tensor, weight_shape: Sequence[int], geometry
 
 
 def bias_gradient(dy: Tensor) -> Tensor:
-    return itself.sum(dy, dims=all_but_channels(dy)).reshape(-1)
+    return itself.sum(dy, dims=all_but_channels(dy), keepdim=False)
 
 
 class ConvFunction(Function):

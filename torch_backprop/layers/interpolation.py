@@ -20,6 +20,7 @@ class Nearest(NamedTuple):
     count: int  # type: ignore[assignment]
     step: float  # input cells for each output cell
     shift: float  # 0 measures from the edges of cells, and 1/2 from their centres
+    mode: str = "nearest"  # or the two kinds would compare equal
 
     def table(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         outputs = torch.arange(self.count, device=device, dtype=torch.float32)[:, None]  # PyTorch rounds in float32
@@ -32,6 +33,7 @@ class Between(NamedTuple):
     count: int  # type: ignore[assignment]
     step: float
     shift: float
+    mode: str = "linear"
 
     def table(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         outputs = torch.arange(self.count, device=device, dtype=dtype)

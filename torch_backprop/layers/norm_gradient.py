@@ -3,10 +3,11 @@
 import math
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from torch_backprop.core import Context, Function, apply, destination, differentiating, widen, without_history
-from torch_backprop.kernels import pointwise
+from torch_backprop.kernels import accelerated, pointwise
 from torch_backprop.layers.sums import itself
 
 
@@ -28,7 +29,12 @@ class Scheme(NamedTuple):
     def aligned(self, parameter: Tensor | None, x: Tensor, default: float) -> Any:
         if parameter is None:
             return default
-        return widen(parameter).reshape([1 if dim in self.shared else size for dim, size in enumerate(x.shape)])
+        if len(self.shared) + parameter.dim() == x.dim() and x.dim() - 1 not in self.shared:  # it broadcasts as it is
+            return widen(parameter)
+        return widen(parameter).reshape(self.parameter_shape(x))
+
+    def parameter_shape(self, x: Tensor) -> tuple[int, ...]:
+        return tuple([1 if dim in self.shared else size for dim, size in enumerate(x.shape)])
 
 
 @pointwise
@@ -40,6 +46,30 @@ def moments(x: Tensor, scheme: Scheme) -> tuple[Any, Tensor]:
     """Mean and variance. Two passes, because mean(x^2) - mean(x)^2 cancels badly."""
     mean = scheme.average(itself.sum(x, dims=scheme.dims), x) if scheme.centred else 0.0
     return mean, scheme.average(squared_deviation.sum(x, mean, dims=scheme.dims), x)
+
+
+def move(average: Tensor, latest: Tensor, momentum: float) -> None:
+    latest = latest.mean(0) if len(latest) > 1 else latest  # InstanceNorm has statistics for each sample
+    average.copy_(torch.lerp(average.to(latest.dtype), latest.detach().reshape(-1), momentum))
+
+
+@accelerated
+def statistics(
+    x: Tensor, scheme: Scheme, running_mean: Any, running_variance: Any, momentum: float
+) -> tuple[Any, Tensor]:
+    """The mean, if there is one, and rstd. Running averages, if given, move towards them."""
+    mean, variance = moments(x, scheme)
+    if running_mean is not None:
+        n = math.prod([x.shape[dim] for dim in scheme.dims])
+        move(running_mean, mean, momentum)
+        move(running_variance, variance * (n / (n - 1)), momentum)
+    return mean if scheme.centred else None, (variance + scheme.eps).rsqrt()
+
+
+@accelerated
+def running_statistics(mean: Tensor, variance: Tensor, shape: tuple[int, ...], eps: float) -> tuple[Tensor, Tensor]:
+    """Copies, because a later training step moves the buffers while this graph may still be waiting."""
+    return widen(mean).reshape(shape).clone(), (widen(variance).reshape(shape) + eps).rsqrt()
 
 
 @pointwise
@@ -55,7 +85,7 @@ def with_and_without_z(
 
 
 @pointwise
-def normalized_backward(
+def through_statistics(
     dy: Tensor,
     x: Tensor,
     mean: Tensor | float,
@@ -72,6 +102,28 @@ def rescaled(dy: Tensor, rstd: Tensor, weight: Tensor | float) -> Tensor:
     return dy * rstd * weight
 
 
+@accelerated
+def normalize_backward(
+    dy: Tensor, x: Any, weight: Any, mean: Any, rstd: Tensor, scheme: Scheme, needs: tuple[bool, ...]
+) -> tuple[Any, ...]:
+    needs_dx, needs_dweight, needs_dbias = needs
+    weight, mean = scheme.aligned(weight, dy, 1.0), mean if scheme.centred else 0.0
+    dx: Any = None
+    dweight: Any = None
+    dbias: Any = None
+    if needs_dweight:
+        dweight, dbias = with_and_without_z.sum(dy, x, mean, rstd, 1.0, dims=scheme.shared, keepdim=False)
+    elif needs_dbias:
+        dbias = itself.sum(dy, dims=scheme.shared, keepdim=False)
+    if needs_dx and scheme.own_statistics:
+        sum_dz_z, sum_dz = with_and_without_z.sum(dy, x, mean, rstd, weight, dims=scheme.dims)
+        mean_dz = scheme.average(sum_dz, x) if scheme.centred else 0.0
+        dx = through_statistics(dy, x, mean, rstd, weight, scheme.average(sum_dz_z, x), mean_dz)
+    elif needs_dx:
+        dx = rescaled(dy, rstd, weight)
+    return dx, dweight, dbias if needs_dbias else None
+
+
 class NormFunction(Function):
     """y = weight z + bias, where z = (x - mean) rstd and rstd = 1 / sqrt(variance + eps).
 
@@ -86,71 +138,34 @@ class NormFunction(Function):
     replayable = True
 
     @staticmethod
-    def forward(
-        ctx: Context, x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Any, rstd: Tensor, scheme: Scheme
-    ) -> Tensor:
+    def forward(ctx: Context, x: Tensor, weight: Any, bias: Any, mean: Any, rstd: Tensor, scheme: Scheme) -> Tensor:
         needs_dx, needs_dweight = ctx.needs_input_grad[:2]
         needs_x = needs_dweight or (needs_dx and scheme.own_statistics)
-        ctx.save_for_backward(x if needs_x else None, weight, mean if scheme.centred else None, rstd)
+        ctx.save_for_backward(x if needs_x else None, weight, mean, rstd)
         ctx.scheme = scheme
-        return normalized(
-            x, mean, rstd, scheme.aligned(weight, x, 1.0), scheme.aligned(bias, x, 0.0), out=destination(ctx)
-        )
+        weight, bias = scheme.aligned(weight, x, 1.0), scheme.aligned(bias, x, 0.0)
+        return normalized(x, mean if scheme.centred else 0.0, rstd, weight, bias, out=destination(ctx))
 
     @staticmethod
     def backward(ctx: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, mean, rstd = ctx.saved_tensors
-        needs_dx, needs_dweight, needs_dbias = ctx.needs_input_grad[:3]
-        scheme = ctx.scheme
-        weight, mean = scheme.aligned(weight, dy, 1.0), mean if scheme.centred else 0.0
-        if x is not None and scheme.own_statistics and differentiating():
-            mean, variance = moments(x, scheme)
-            rstd = (variance + scheme.eps).rsqrt()
-
-        through_statistics = needs_dx and scheme.own_statistics
-        dx: Any = None
-        dweight: Any = None
-        dbias: Any = None
-        if through_statistics and all(dim in scheme.shared for dim in scheme.dims):
-            # The weight is constant within each sum, so one pass over x serves all three gradients.
-            dweight, dbias = with_and_without_z.sum(dy, x, mean, rstd, 1.0, dims=scheme.dims)
-            sum_dz_z, sum_dz = dweight * weight, dbias * weight
-            rest = tuple([dim for dim in scheme.shared if dim not in scheme.dims])
-            dweight, dbias = (
-                (dweight.sum(rest, keepdim=True), dbias.sum(rest, keepdim=True)) if rest else (dweight, dbias)
-            )
-        else:
-            if needs_dweight:
-                dweight, dbias = with_and_without_z.sum(dy, x, mean, rstd, 1.0, dims=scheme.shared)
-            elif needs_dbias:
-                dbias = itself.sum(dy, dims=scheme.shared)
-            if through_statistics:
-                sum_dz_z, sum_dz = with_and_without_z.sum(dy, x, mean, rstd, weight, dims=scheme.dims)
-
-        if through_statistics:
-            mean_dz = scheme.average(sum_dz, x) if scheme.centred else 0.0
-            dx = normalized_backward(dy, x, mean, rstd, weight, scheme.average(sum_dz_z, x), mean_dz)
-        elif needs_dx:
-            dx = rescaled(dy, rstd, weight)
-        shape = [size for dim, size in enumerate(dy.shape) if dim not in scheme.shared]
-        return (
-            dx,
-            dweight.reshape(shape) if needs_dweight else None,
-            dbias.reshape(shape) if needs_dbias else None,
-            None,
-            None,
-            None,
-        )
+        if x is not None and ctx.scheme.own_statistics and differentiating():
+            mean, rstd = statistics(x, ctx.scheme, None, None, 0.0)
+        return *normalize_backward(dy, x, weight, mean, rstd, ctx.scheme, ctx.needs_input_grad[:3]), None, None, None
 
 
 def normalize_with(
     op: type[NormFunction],
     x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
+    weight: Any,
+    bias: Any,
     scheme: Scheme,
-    statistics: Any = None,
+    running: Any = (None, None),
+    momentum: float = 0.0,
 ) -> Tensor:
-    """The mean and variance are computed outside the Function, so that a replay is one pass."""
-    mean, variance = statistics or moments(without_history(x), scheme)
-    return apply(op, x, weight, bias, mean, (variance + scheme.eps).rsqrt(), scheme)
+    """The statistics are computed outside the Function, which stays pure, and whose replay is one pass."""
+    if scheme.own_statistics:
+        mean, rstd = statistics(without_history(x), scheme, running[0], running[1], momentum)
+    else:
+        mean, rstd = running_statistics(running[0], running[1], scheme.parameter_shape(x), scheme.eps)
+    return apply(op, x, weight, bias, mean, rstd, scheme)

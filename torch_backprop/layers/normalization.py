@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_backprop.core import Autocast, in_its_format, private, twin, without_history
-from torch_backprop.layers.arguments import alike, is_integer
-from torch_backprop.layers.norm_gradient import NormFunction, Scheme, moments, normalize_with
+from torch_backprop.core import Autocast, in_its_format, private, twin, unrouted
+from torch_backprop.layers.arguments import is_integer
+from torch_backprop.layers.norm_gradient import NormFunction, Scheme, normalize_with
 from torch_backprop.layers.sums import all_but_channels
 
 
@@ -36,47 +36,27 @@ class RMSNormFunction(NormFunction):
 
 def _fit(x: Tensor, shape: Sequence[int], *parameters: Tensor | None) -> bool:
     """Half-precision inputs may come with float32 parameters."""
-    given = [each for each in parameters if each is not None]
-    if not given:
-        return True
-    dtypes = (x.dtype, torch.promote_types(x.dtype, torch.float32))
-    first_fits = isinstance(given[0], Tensor) and given[0].dtype in dtypes and given[0].device == x.device
-    return first_fits and alike(given[0], *given) and all(each.shape == shape for each in given)
-
-
-def _move(average: Tensor, latest: Tensor, momentum: float) -> None:
-    latest = latest.mean(0) if len(latest) > 1 else latest  # InstanceNorm has statistics for each sample
-    average.copy_(torch.lerp(average.to(latest.dtype), latest.reshape(-1), momentum))
+    dtype, device = None, x.device
+    for each in parameters:
+        if each is not None:
+            if not (isinstance(each, Tensor) and each.shape == shape and each.device == device):
+                return False
+            dtype = dtype or each.dtype
+            if each.dtype is not dtype:
+                return False
+    return dtype is None or dtype is x.dtype or (dtype is torch.float32 and x.dtype is not torch.float64)
 
 
 def _with_running_averages(
-    op: type[NormFunction],
-    x: Tensor,
-    averages: tuple[Any, Any],
-    weight: Any,
-    bias: Any,
-    momentum: float,
-    scheme: Scheme,
+    op: type[NormFunction], x: Tensor, mean: Any, variance: Any, weight: Any, bias: Any, momentum: float, scheme: Scheme
 ) -> Tensor:
-    running = [each for each in averages if each is not None]
-    if not (_fit(x, x.shape[1:2], *running, weight, bias) and scheme.eps > 0):
+    if not (_fit(x, x.shape[1:2], mean, variance, weight, bias) and scheme.eps > 0):
         return NotImplemented
-    n = math.prod([x.shape[dim] for dim in scheme.dims])
-    if (
-        len(running) == 1
-        or any(each.requires_grad for each in running)
-        or (n == 1 if scheme.own_statistics else not running)
-    ):
+    if (mean is None) != (variance is None) or (mean is not None and (mean.requires_grad or variance.requires_grad)):
         return NotImplemented
-    if not scheme.own_statistics:
-        # Copied, because a later training step moves the buffers while this graph may still be waiting.
-        mean, variance = [scheme.aligned(each, x, 0.0) for each in running]
-        return normalize_with(op, x, weight, bias, scheme, (mean.clone(), variance))
-    mean, variance = moments(without_history(x), scheme)
-    if running:
-        _move(running[0], mean.detach(), momentum)
-        _move(running[1], variance.detach() * (n / (n - 1)), momentum)
-    return normalize_with(op, x, weight, bias, scheme, (mean, variance))
+    if math.prod([x.shape[dim] for dim in scheme.dims]) == 1 if scheme.own_statistics else mean is None:
+        return NotImplemented
+    return normalize_with(op, x, weight, bias, scheme, (mean, variance), momentum)
 
 
 @twin(F.batch_norm)
@@ -92,9 +72,10 @@ def batch_norm(
 ) -> Tensor:
     if input.dim() < 2:
         return NotImplemented
-    scheme = Scheme(all_but_channels(input), all_but_channels(input), eps, own_statistics=training)
+    dims = all_but_channels(input)
+    scheme = Scheme(dims, dims, eps, own_statistics=training)
     return _with_running_averages(
-        BatchNormFunction, in_its_format(input), (running_mean, running_var), weight, bias, momentum, scheme
+        BatchNormFunction, in_its_format(input), running_mean, running_var, weight, bias, momentum, scheme
     )
 
 
@@ -115,17 +96,17 @@ def _batch_norm_layer(norm: Any, x: Tensor) -> Tensor:
 
 class BatchNorm1d(nn.BatchNorm1d):
     def forward(self, input: Tensor) -> Tensor:
-        return _batch_norm_layer(self, input)
+        return unrouted(_batch_norm_layer, self, input)
 
 
 class BatchNorm2d(nn.BatchNorm2d):
     def forward(self, input: Tensor) -> Tensor:
-        return _batch_norm_layer(self, input)
+        return unrouted(_batch_norm_layer, self, input)
 
 
 class BatchNorm3d(nn.BatchNorm3d):
     def forward(self, input: Tensor) -> Tensor:
-        return _batch_norm_layer(self, input)
+        return unrouted(_batch_norm_layer, self, input)
 
 
 @twin(F.instance_norm)
@@ -143,7 +124,7 @@ def instance_norm(
         return NotImplemented
     scheme = Scheme(tuple(range(2, input.dim())), all_but_channels(input), eps, own_statistics=use_input_stats)
     return _with_running_averages(
-        InstanceNormFunction, input.contiguous(), (running_mean, running_var), weight, bias, momentum, scheme
+        InstanceNormFunction, input.contiguous(), running_mean, running_var, weight, bias, momentum, scheme
     )
 
 

@@ -7,46 +7,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_backprop.core import Autocast, Context, Function, apply, twin
-from torch_backprop.kernels import pointwise
+from torch_backprop.core import Autocast, Context, Function, apply, twin, widen
+from torch_backprop.kernels import accelerated
 from torch_backprop.layers.arguments import is_dim
-from torch_backprop.layers.sums import itself
 
 
-@pointwise
-def shifted_exp(x: Tensor, peak: Tensor, scale: Tensor | float) -> Tensor:
-    return torch.exp(x - peak) * scale
+def shifted(x: Tensor, dim: int) -> Tensor:
+    """The shift cancels in softmax, and keeps exp finite."""
+    return widen(x) - x.detach().amax(dim, keepdim=True)
 
 
-@pointwise
-def shifted(x: Tensor, peak: Tensor, log_total: Tensor) -> Tensor:
-    return x - peak - log_total
-
-
-def peak_and_total(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """max(x) and sum(exp(x - max(x))). The shift cancels in softmax, and keeps exp finite."""
-    peak = x.detach().amax(dim, keepdim=True)
-    return peak, shifted_exp.sum(x, peak, 1.0, dims=(dim,))
-
-
+@accelerated
 def probabilities(x: Tensor, dim: int) -> Tensor:
-    peak, total = peak_and_total(x, dim)
-    return shifted_exp(x, peak, 1 / total)
+    e = shifted(x, dim).exp()
+    return (e / e.sum(dim, keepdim=True)).to(x.dtype)
 
 
-def log_probabilities(x: Tensor, dim: int) -> Tensor:
-    peak, total = peak_and_total(x, dim)
-    return shifted(x, peak, total.log())
-
-
-@pointwise
-def times(dy: Tensor, y: Tensor) -> Tensor:
-    return dy * y
-
-
-@pointwise
-def softmax_backward(dy: Tensor, y: Tensor, expected_dy: Tensor) -> Tensor:
-    return y * (dy - expected_dy)
+@accelerated
+def softmax_backward(dy: Tensor, y: Tensor, dim: int) -> Tensor:
+    return y * (dy - (widen(dy) * y).sum(dim, keepdim=True))
 
 
 class SoftmaxFunction(Function):
@@ -68,12 +47,18 @@ class SoftmaxFunction(Function):
     @staticmethod
     def backward(ctx: Context, dy: Tensor) -> tuple[Tensor, None]:
         (y,) = ctx.saved_tensors
-        return softmax_backward(dy, y, times.sum(dy, y, dims=(ctx.dim,))), None
+        return softmax_backward(dy, y, ctx.dim), None
 
 
-@pointwise
-def log_softmax_backward(dy: Tensor, y: Tensor, sum_dy: Tensor) -> Tensor:
-    return dy - torch.exp(y) * sum_dy
+@accelerated
+def log_probabilities(x: Tensor, dim: int) -> Tensor:
+    low = shifted(x, dim)
+    return (low - low.exp().sum(dim, keepdim=True).log()).to(x.dtype)
+
+
+@accelerated
+def log_softmax_backward(dy: Tensor, y: Tensor, dim: int) -> Tensor:
+    return dy - widen(y).exp() * widen(dy).sum(dim, keepdim=True)
 
 
 class LogSoftmaxFunction(Function):
@@ -91,7 +76,7 @@ class LogSoftmaxFunction(Function):
     @staticmethod
     def backward(ctx: Context, dy: Tensor) -> tuple[Tensor, None]:
         (y,) = ctx.saved_tensors
-        return log_softmax_backward(dy, y, itself.sum(dy, dims=(ctx.dim,))), None
+        return log_softmax_backward(dy, y, ctx.dim), None
 
 
 def _along_dim(op: type[Function], stock: Callable[..., Tensor], negated: bool = False) -> Callable[..., Tensor]:

@@ -21,4 +21,4 @@ def unbroadcast(dy: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def column_sums(dy: Tensor) -> Tensor:
-    return itself.sum(dy, dims=(0,)).reshape(-1)
+    return itself.sum(dy, dims=(0,), keepdim=False)

@@ -1,14 +1,15 @@
 """Losses over C classes. x is (N, C, *space), labels are (N, *space), and `weight` has one entry for each class."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torch_backprop.core import Autocast, Context, Function, apply, twin, widen, zeros_for
+from torch_backprop.kernels import accelerated
 from torch_backprop.layers.arguments import alike, is_integer, within
-from torch_backprop.layers.softmax import log_probabilities, peak_and_total, shifted, shifted_exp
+from torch_backprop.layers.softmax import log_probabilities, probabilities
 from torch_backprop.losses.reduction import REDUCTIONS, chosen, reduced, unreduced
 
 
@@ -31,6 +32,21 @@ class Options(NamedTuple):
     reduction: str
 
 
+@accelerated
+def picked_loss(x: Tensor, labels: Tensor, weight: Tensor | None, options: Options) -> Tensor:
+    picked = widen(x.gather(1, (labels * (labels != options.ignore_index)).unsqueeze(1)).squeeze(1))
+    counted, _, weights = picks(labels, widen(weight), options.ignore_index, picked.dtype)
+    losses = torch.where(counted, -weights * picked, 0.0).contiguous()
+    return reduced(losses, options.reduction, weights.sum()).to(x.dtype)
+
+
+@accelerated
+def picked_loss_backward(dloss: Tensor, shape: Any, labels: Tensor, weight: Tensor | None, options: Options) -> Tensor:
+    counted, classes, weights = picks(labels, widen(weight), options.ignore_index, widen(dloss).dtype)
+    pull = torch.where(counted, weights * unreduced(dloss, options.reduction, weights.sum()), 0.0).to(dloss.dtype)
+    return zeros_for(shape, pull, classes).scatter_add_(1, classes.unsqueeze(1), -pull.unsqueeze(1))
+
+
 class NLLFunction(Function):
     """loss = -weight[label] x[label], where x holds log-probabilities. The mean divides by the sum of those weights.
 
@@ -41,55 +57,35 @@ class NLLFunction(Function):
     def forward(ctx: Context, x: Tensor, labels: Tensor, weight: Tensor | None, options: Options) -> Tensor:
         ctx.save_for_backward(labels, weight)
         ctx.shape, ctx.options = x.shape, options
-        picked = widen(x.gather(1, (labels * (labels != options.ignore_index)).unsqueeze(1)).squeeze(1))
-        counted, _, weights = picks(labels, widen(weight), options.ignore_index, picked.dtype)
-        losses = torch.where(counted, -weights * picked, 0.0).contiguous()
-        return reduced(losses, options.reduction, weights.sum()).to(x.dtype)
+        return picked_loss(x, labels, weight, options)
 
     @staticmethod
     def backward(ctx: Context, dloss: Tensor) -> tuple[Tensor | None, ...]:
         labels, weight = ctx.saved_tensors
-        counted, classes, weights = picks(labels, widen(weight), ctx.options.ignore_index, widen(dloss).dtype)
-        pull = torch.where(counted, weights * unreduced(dloss, ctx.options.reduction, weights.sum()), 0.0).to(
-            dloss.dtype
-        )
-        return (
-            zeros_for(ctx.shape, pull, classes).scatter_add_(1, classes.unsqueeze(1), -pull.unsqueeze(1)),
-            None,
-            None,
-            None,
-        )
+        return picked_loss_backward(dloss, ctx.shape, labels, weight, ctx.options), None, None, None
 
 
-def label_losses(x: Tensor, labels: Tensor, weight: Tensor | None, options: Options) -> Tensor:
+@accelerated
+def label_loss(x: Tensor, labels: Tensor, weight: Tensor | None, options: Options) -> Tensor:
     counted, classes, weights = picks(labels, weight, options.ignore_index, x.dtype)
-    peak, total = peak_and_total(x, 1)
-    losses = -weights * shifted(x.gather(1, classes.unsqueeze(1)), peak, total.log()).squeeze(1)
+    log_p = log_probabilities(x, 1)
+    losses = -weights * log_p.gather(1, classes.unsqueeze(1)).squeeze(1)
     if options.smoothing:
-        uniform = -(shifted(x, peak, total.log()) * per_class(weight, x)).mean(1)
-        losses = (1 - options.smoothing) * losses + options.smoothing * uniform
-    return torch.where(counted, losses, 0.0).contiguous()
+        losses = (1 - options.smoothing) * losses - options.smoothing * (log_p * per_class(weight, x)).mean(1)
+    return reduced(torch.where(counted, losses, 0.0).contiguous(), options.reduction, weights.sum())
 
 
-def label_losses_backward(
-    dlosses: Tensor, x: Tensor, labels: Tensor, weight: Tensor | None, options: Options
-) -> Tensor:
+@accelerated
+def label_loss_backward(dloss: Tensor, x: Tensor, labels: Tensor, weight: Tensor | None, options: Options) -> Tensor:
     counted, classes, weights = picks(labels, weight, options.ignore_index, x.dtype)
-    dlosses = torch.where(counted, dlosses, 0.0).unsqueeze(1)
+    dlosses = torch.where(counted, unreduced(dloss, options.reduction, weights.sum()), 0.0).unsqueeze(1)
     q_label = dlosses * weights.unsqueeze(1) * (1 - options.smoothing)
-    peak, total = peak_and_total(x, 1)
     if options.smoothing:
         q_uniform = per_class(weight, x) * (options.smoothing / x.shape[1])
-        dx = shifted_exp(x, peak, (q_label + dlosses * q_uniform.sum()) / total) - dlosses * q_uniform
+        dx = probabilities(x, 1) * (q_label + dlosses * q_uniform.sum()) - dlosses * q_uniform
     else:
-        dx = shifted_exp(x, peak, q_label / total)
+        dx = probabilities(x, 1) * q_label
     return dx.scatter_add_(1, classes.unsqueeze(1), -q_label)
-
-
-def total_weight(labels: Tensor, weight: Tensor | None, options: Options) -> Tensor:
-    """What the mean divides by."""
-    counted = labels != options.ignore_index
-    return counted.sum() if weight is None else picks(labels, weight, options.ignore_index, weight.dtype)[2].sum()
 
 
 class CrossEntropyFunction(Function):
@@ -105,15 +101,12 @@ class CrossEntropyFunction(Function):
     def forward(ctx: Context, x: Tensor, labels: Tensor, weight: Tensor | None, options: Options) -> Tensor:
         ctx.save_for_backward(x, labels, weight)
         ctx.options = options
-        return reduced(
-            label_losses(x, labels, weight, options), options.reduction, total_weight(labels, weight, options)
-        )
+        return label_loss(x, labels, weight, options)
 
     @staticmethod
     def backward(ctx: Context, dloss: Tensor) -> tuple[Tensor | None, ...]:
         x, labels, weight = ctx.saved_tensors
-        dlosses = unreduced(dloss, ctx.options.reduction, total_weight(labels, weight, ctx.options))
-        return label_losses_backward(dlosses, x, labels, weight, ctx.options), None, None, None
+        return label_loss_backward(dloss, x, labels, weight, ctx.options), None, None, None
 
 
 def smoothed(target: Tensor, options: Options) -> Tensor:
@@ -164,7 +157,8 @@ def valid_options(x: Tensor, weight: Tensor | None, reduction: str) -> bool:
 def valid_labels(x: Tensor, labels: Tensor, ignore_index: int) -> bool:
     if labels.dtype is not torch.int64 or labels.device != x.device or labels.shape != (x.shape[0], *x.shape[2:]):
         return False
-    return is_integer(ignore_index) and within(labels * (labels != ignore_index), 0, x.shape[1] - 1)
+    last = x.shape[1] - 1
+    return is_integer(ignore_index) and (within(labels, 0, last) or within(labels * (labels != ignore_index), 0, last))
 
 
 def _batched(op: type[Function], x: Tensor, target: Tensor, weight: Tensor | None, options: Options) -> Tensor:

@@ -14,11 +14,11 @@ from torch_backprop.layers.arguments import alike
 from torch_backprop.layers.linear import product, rows
 from torch_backprop.losses.classification import (
     Options,
-    label_losses,
-    label_losses_backward,
+    label_loss,
+    label_loss_backward,
+    picks,
     soft_losses,
     soft_losses_backward,
-    total_weight,
     valid_labels,
     valid_options,
 )
@@ -38,7 +38,13 @@ def logits_of(x: Tensor, table: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def divisor(target: Tensor, weight: Tensor | None, options: Options) -> Tensor | int:
-    return target.numel() // target.shape[1] if target.is_floating_point() else total_weight(target, weight, options)
+    if target.is_floating_point():
+        return target.numel() // target.shape[1]
+    return picks(target, weight, options.ignore_index, torch.int64)[2].sum()
+
+
+def each_alone(options: Options) -> Options:
+    return Options(options.ignore_index, options.smoothing, "none")
 
 
 class LinearCrossEntropyFunction(Function):
@@ -54,9 +60,9 @@ class LinearCrossEntropyFunction(Function):
     ) -> Tensor:
         ctx.save_for_backward(x, table, bias, target, weight)
         ctx.options = options
-        losses_of = soft_losses if target.is_floating_point() else label_losses
+        losses_of = soft_losses if target.is_floating_point() else label_loss
         losses = [
-            losses_of(logits_of(x[piece], table, bias), widen(target[piece]), weight, options)
+            losses_of(logits_of(x[piece], table, bias), widen(target[piece]), weight, each_alone(options))
             for piece in pieces(x, table)
         ]
         return reduced(torch.cat(losses), options.reduction, divisor(target, weight, options))
@@ -72,12 +78,12 @@ class LinearCrossEntropyFunction(Function):
         dbias: Any = 0
         for piece in pieces(x, table):
             dpiece = dlosses.narrow(0, piece.start, len(x[piece])) if dlosses.dim() else dlosses
-            arguments = dpiece, logits_of(x[piece], table, bias), widen(target[piece]), weight, ctx.options
+            arguments = dpiece, logits_of(x[piece], table, bias), widen(target[piece]), weight, each_alone(ctx.options)
             if target.is_floating_point():
                 dlogits, dtarget_piece = soft_losses_backward(*arguments, needs_dtarget)
                 dtarget.append(dtarget_piece)
             else:
-                dlogits = label_losses_backward(*arguments)
+                dlogits = label_loss_backward(*arguments)
             dlogits = dlogits.reshape(len(dlogits), -1)
             if needs_dx:
                 dx.append(product(dlogits.to(x.dtype), rows(table)))

@@ -23,7 +23,8 @@ def reduced_formula(formula: pointwise, reduction: str, *args: Any) -> Tensor:
     x = args[0]
     if reduction == "none" or x.dim() == 0:
         return formula(*args)
-    return (formula.sum(*args, dims=range(x.dim())).sum() / (x.numel() if reduction == "mean" else 1)).to(x.dtype)
+    divisor = x.numel() if reduction == "mean" else 1
+    return formula.sum(*args, dims=range(x.dim()), keepdim=False, divisor=divisor).to(x.dtype)
 
 
 def unreduced(dloss: Tensor, reduction: str, count: Tensor | int) -> Tensor:

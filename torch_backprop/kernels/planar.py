@@ -1,0 +1,255 @@
+"""Any convolution of NCHW tensors as a matrix product, with a block of receptive fields unfolded in the cache.
+
+Vectors run along the pixels, and the filters are read where they lie. oneDNN does the same arithmetic, but first copies
+both into layouts of its own, and the result back afterwards.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_backprop.kernels import memory, simd
+from torch_backprop.kernels.images import Images
+from torch_backprop.kernels.microkernel import (
+    PANEL,
+    Matrix,
+    Packed,
+    copy_rows,
+    multiply,
+    pack,
+    packed_size,
+    scratch_matrix,
+)
+from torch_backprop.kernels.runtime import Kernel, Scratch, parts_for, share
+from torch_backprop.kernels.simd import LANES, Array, fill, inlined, store
+from torch_backprop.kernels.totals import summed
+from torch_backprop.kernels.unfolding import Axes, Unfolded, aim, axes_of, fold, one_tap, put, unfold, unfolded
+
+_CACHE = 80 << 10  # elements of one scratch matrix
+
+
+class Split(NamedTuple):
+    """A job is one group of the convolution, one slice of its channels, and one piece of the columns."""
+
+    groups: int
+    inputs: int  # in a group
+    outputs: int
+    slices: int
+    pieces: int
+    columns: int  # at a time
+    channels: int  # inputs at a time
+    padded: int
+
+
+@inlined
+def _my_jobs(split: Split, part: int, parts: int) -> tuple[int, int]:
+    return share(split.groups * split.slices * split.pieces, part, parts)
+
+
+@inlined
+def _job(split: Split, job: int, channels: int, columns: int) -> tuple[int, int, int, int, int]:
+    """Its group, and its share of these channels and of these columns."""
+    top, bottom = share(channels, job // split.pieces % split.slices, split.slices)
+    left, right = share(columns, job % split.pieces, split.pieces)
+    return job // (split.pieces * split.slices), top, bottom, left, right
+
+
+@inlined
+def _as_matrix(matrix: Unfolded) -> Matrix:
+    return Matrix(matrix.data, 0, matrix.row_step, 1)
+
+
+@Kernel
+def _convolve(
+    part: int,
+    parts: int,
+    x: Images,
+    weight: Array,
+    bias: Array,
+    y: Images,
+    split: Split,
+    fields: Unfolded,
+    out: Unfolded,
+) -> None:
+    depth, total = split.inputs * fields.taps, y.count * y.pixels
+    for job in range(*_my_jobs(split, part, parts)):
+        group, top, bottom, left, right = _job(split, job, split.outputs, (total + PANEL - 1) // PANEL)
+        top, rows, right = group * split.outputs + top, bottom - top, min(right * PANEL, total)
+        for first in range(left * PANEL, right, split.columns):
+            columns = min(split.columns, right - first)
+            aim(fields, x, first, columns)
+            if split.padded or columns % LANES:
+                fill(fields.data, 0.0)
+            for channel in range(0, split.inputs, split.channels):
+                channels = min(split.channels, split.inputs - channel)
+                unfold(x, group * split.inputs + channel, channels, fields)
+                filters = Matrix(weight, top * depth + channel * fields.taps, depth, 1)
+                packed = Packed(fields.data, 0, fields.panel_step)
+                multiply(filters, packed, _as_matrix(out), rows, channels * fields.taps, columns, channel > 0)
+            aim(out, y, first, columns)
+            put(out, y, top, rows, bias)
+
+
+@Kernel
+def _scatter(
+    part: int,
+    parts: int,
+    dy: Images,
+    weight: Array,
+    bias: Array,
+    dx: Images,
+    split: Split,
+    overlapping: int,
+    gradients: Unfolded,
+    filters: Matrix,
+    fields: Unfolded,
+) -> None:
+    """The pieces are whole images, so no two jobs add to one pixel."""
+    depth = split.inputs * fields.taps
+    for job in range(*_my_jobs(split, part, parts)):
+        group, top, bottom, image, last = _job(split, job, split.inputs, dy.count)
+        offset = group * split.inputs
+        for first in range(image * dy.pixels, last * dy.pixels, split.columns):
+            columns = min(split.columns, last * dy.pixels - first)
+            while overlapping and image * dy.pixels < first + columns:
+                for channel in range(offset + top, offset + bottom):
+                    start, shift = (
+                        image * dx.image_step + channel * dx.pixels,
+                        bias[channel] if len(bias) else simd.ZERO,
+                    )
+                    for pixel in range(0, dx.pixels, LANES):
+                        store(dx.data, start + pixel, dx.pixels - pixel, shift)
+                image += 1
+            if columns % LANES:
+                fill(gradients.data, 0.0)
+            aim(gradients, dy, first, columns)
+            unfold(dy, group * split.outputs, split.outputs, gradients)
+            aim(fields, dx, first, columns)
+            for channel in range(top, bottom, split.channels):
+                channels = min(split.channels, bottom - channel)
+                source = Matrix(weight, group * split.outputs * depth + channel * fields.taps, depth, 1)
+                copy_rows(source, filters, split.outputs, channels * fields.taps, 1.0)
+                transposed, packed = (
+                    Matrix(filters.data, 0, 1, filters.row_step),
+                    Packed(gradients.data, 0, gradients.panel_step),
+                )
+                multiply(transposed, packed, _as_matrix(fields), channels * fields.taps, split.outputs, columns, False)
+                if overlapping:
+                    fold(fields, dx, offset + channel, channels)
+                else:
+                    put(fields, dx, offset + channel, channels, bias)
+
+
+@Kernel
+def _correlate(
+    part: int,
+    parts: int,
+    x: Images,
+    dy: Images,
+    dweight: Array,
+    split: Split,
+    fields: Unfolded,
+    gradients: Unfolded,
+    room: Array,
+    sums: Matrix,
+) -> None:
+    """`dweight` has a gradient for each piece."""
+    depth = split.inputs * fields.taps
+    for job in range(*_my_jobs(split, part, parts)):
+        group, top, bottom, left, right = _job(
+            split, job, (split.inputs - 1) // split.channels + 1, dy.count * dy.pixels
+        )
+        for channel in range(top * split.channels, min(bottom * split.channels, split.inputs), split.channels):
+            channels = min(split.channels, split.inputs - channel)
+            for first in range(left, right, split.columns):
+                columns = min(split.columns, right - first)
+                if split.padded:
+                    fill(fields.data, 0.0)
+                if right - left > split.columns or channel == top * split.channels:
+                    aim(gradients, dy, first, columns)
+                    unfold(dy, group * split.outputs, split.outputs, gradients)
+                    aim(fields, x, first, columns)
+                unfold(x, group * split.inputs + channel, channels, fields)
+                packed = pack(Matrix(fields.data, 0, 1, fields.row_step), columns, channels * fields.taps, room)
+                multiply(
+                    _as_matrix(gradients), packed, sums, split.outputs, columns, channels * fields.taps, first > left
+                )
+            start = (job % split.pieces * split.groups + group) * split.outputs * depth + channel * fields.taps
+            copy_rows(sums, Matrix(dweight, start, depth, 1), split.outputs, channels * fields.taps, 1.0)
+
+
+def _even(total: int, most: int, multiple: int = 1) -> int:
+    """The size of pieces, at most about `most`, that cut `total` evenly."""
+    return math.ceil(total / math.ceil(total / max(most, multiple)) / multiple) * multiple
+
+
+def _threads(y: Images, weight_shape: Any) -> int:
+    work = y.count * y.pixels * math.prod(weight_shape[1:]) * (weight_shape[0] + 16)
+    return parts_for(torch.get_num_threads(), work, grain=1 << 19)
+
+
+def _divided(ways: int, channels: int, units: int, by_channels: bool) -> tuple[int, int]:
+    """Slices of the channels and pieces of the columns, which come in `units`, to occupy this many threads."""
+    uneven = math.ceil(units / ways) * ways > 1.15 * units
+    if (by_channels or uneven) and channels >= 4 * ways:
+        return ways, 1
+    return min(math.ceil(ways / units), channels), min(ways, units)
+
+
+def _ways(threads: int, groups: int) -> int:
+    return threads // math.gcd(threads, groups)
+
+
+def _is_padded(axes: Axes) -> bool:
+    return any(axis.padding for axis in axes)
+
+
+def convolve(x: Images, weight: Tensor, bias: Tensor, geometry: Any, y: Images) -> Tensor:
+    axes, groups = axes_of(x.data.shape, y.data.shape, weight.shape, geometry), geometry.groups
+    inputs, outputs, total, taps = weight.shape[1], len(weight) // groups, y.count * y.pixels, weight[0, 0].numel()
+    threads = _threads(y, weight.shape)
+    slices, pieces = _divided(_ways(threads, groups), outputs, math.ceil(total / PANEL), outputs > 2 * total)
+    slices *= math.ceil(outputs / slices / 512)
+    rows, channels = math.ceil(outputs / slices), _even(inputs, 256 // taps)
+    columns = _even(math.ceil(total / pieces), min(_CACHE // max(rows, channels * taps), 512) // PANEL * PANEL, PANEL)
+    split = Split(groups, inputs, outputs, slices, pieces, columns, channels, _is_padded(axes))
+    scratch = unfolded(axes, channels, columns, True), unfolded(one_tap(y.pixels), rows, columns, False)
+    _convolve(threads, x, weight.contiguous(), bias, y, split, *scratch)
+    return y.data
+
+
+def convolve_transposed(dy: Images, weight: Tensor, bias: Tensor, geometry: Any, dx: Images) -> Tensor:
+    axes, groups = axes_of(dx.data.shape, dy.data.shape, weight.shape, geometry), geometry.groups
+    inputs, outputs, total, taps = weight.shape[1], len(weight) // groups, dy.count * dy.pixels, weight[0, 0].numel()
+    threads = _threads(dy, weight.shape)
+    slices, pieces = _divided(_ways(threads, groups), inputs, dy.count, inputs * taps > total)
+    channels = _even(math.ceil(inputs / slices), 96 // taps if taps == 1 else 144 // taps)
+    most = min(max(_CACHE // outputs, 2 * PANEL), 512) // PANEL * PANEL
+    columns = _even(math.ceil(dy.count / pieces) * dy.pixels, most, PANEL)
+    split = Split(groups, inputs, outputs, slices, pieces, columns, channels, False)
+    gradients, fields = unfolded(one_tap(dy.pixels), outputs, columns, True), unfolded(axes, channels, columns, False)
+    scratch = gradients, scratch_matrix(outputs, channels * taps), fields
+    _scatter(threads, dy, weight.contiguous(), bias, dx, split, axes != one_tap(dx.pixels), *scratch)
+    return dx.data
+
+
+def weight_gradient(dy: Images, x: Images, shape: tuple[int, ...], geometry: Any) -> Tensor:
+    axes, groups = axes_of(x.data.shape, dy.data.shape, shape, geometry), geometry.groups
+    inputs, outputs, total, taps = shape[1], shape[0] // groups, dy.count * dy.pixels, math.prod(shape[2:])
+    threads = _threads(dy, shape)
+    slices, pieces = _divided(_ways(threads, groups), inputs, total, 4 * inputs * taps > total)
+
+    def waste(channels: int) -> float:
+        """Each step fills whole vectors, and reads the gradients again."""
+        return math.ceil(math.ceil(inputs / channels) / slices) * (math.ceil(channels * taps / 32) * 32 + 12)
+
+    widest = max(min(_CACHE // outputs, 320), PANEL) // taps
+    channels = min(range(1, min(max(widest, 1), inputs) + 1), key=waste)
+    columns = _even(math.ceil(total / pieces), min(max(_CACHE // outputs, 2 * PANEL), 256), LANES)
+    split = Split(groups, inputs, outputs, slices, pieces, columns, channels, _is_padded(axes))
+    scratch = unfolded(axes, channels, columns, False), unfolded(one_tap(dy.pixels), outputs, columns, False)
+    dweight, room = memory.dense(pieces * shape[0], *shape[1:]), Scratch(packed_size(columns, channels * taps))
+    _correlate(threads, x, dy, dweight, split, *scratch, room, scratch_matrix(outputs, channels * taps))
+    return summed(dweight, shape)
