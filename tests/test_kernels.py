@@ -15,9 +15,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_backprop as tb
 from tests.helpers import Call, assert_all_near, assert_near, kernels, launches, run
-from torch_backprop.core import memory_format, pack, unpack
+from torch_backprop.core import memory_format
 from torch_backprop.core.packing import Packed
-from torch_backprop.kernels import accelerated, pointwise, registry
+from torch_backprop.kernels import accelerated, pack, pointwise, registry, unpack
 from torch_backprop.layers import attention, convolution, dropout, linear, noise, norm_gradient, rectifiers
 from torch_backprop.layers.sums import itself
 
@@ -42,11 +42,12 @@ def in_float64(*args):
     st.tuples(*[st.integers(0, 3)] * 2),
     formats,
     formats,
+    st.sampled_from([3, 5]),
 )
-def test_winograd(batch, inputs, outputs, size, padding, form, weight_form):
-    size = [max(side, 3 - 2 * pad) for side, pad in zip(size, padding, strict=True)]
+def test_winograd(batch, inputs, outputs, size, padding, form, weight_form, taps):
+    size = [max(side, taps - 2 * pad) for side, pad in zip(size, padding, strict=True)]
     x = torch.randn(batch, inputs, *size).to(memory_format=form)
-    weight, bias = torch.randn(outputs, inputs, 3, 3).to(memory_format=weight_form), torch.randn(outputs)
+    weight, bias = torch.randn(outputs, inputs, taps, taps).to(memory_format=weight_form), torch.randn(outputs)
     geometry = unit_geometry(padding)
     dy = torch.randn(geometry.output_shape(x.shape, weight.shape)).to(memory_format=form)
     for formula, args in (
@@ -61,7 +62,9 @@ def test_winograd(batch, inputs, outputs, size, padding, form, weight_form):
     assert convolution.convolve(x, weight, bias, geometry).stride() == F.conv2d(x, weight, bias, 1, padding).stride()
 
 
-@pytest.mark.parametrize("shape", [(1, 3, 5, 9, 301), (1, 17, 16, 150, 6), (70, 5, 7, 4, 4), (2, 400, 200, 5, 5)])
+@pytest.mark.parametrize(
+    "shape", [(1, 3, 5, 9, 301), (1, 17, 16, 150, 6), (70, 5, 7, 4, 4), (2, 400, 200, 5, 5), (50, 70, 130, 8, 8)]
+)
 def test_winograd_in_many_blocks_and_slices(shape):
     batch, inputs, outputs, *size = shape
     stock, x = torch.nn.Conv2d(inputs, outputs, 3, padding=1), torch.randn(batch, inputs, *size).requires_grad_()
@@ -278,7 +281,7 @@ def test_every_kernel_was_tested_against_the_formula_as_it_stands():
     modules = [
         vars(module)
         for name, module in sys.modules.items()
-        if name.startswith(("torch_backprop.layers", "torch_backprop.losses"))
+        if name.startswith(("torch_backprop.layers", "torch_backprop.losses", "torch_backprop.kernels.bits"))
     ]
     for name, (*_, tested) in registry.KERNELS.items():
         formula = next(module[name] for module in modules if name in module)

@@ -21,7 +21,7 @@ def cnn():
     return nn.Sequential(*layers)
 
 
-def test_rows_give_shape_owner_and_bytes(device):
+def test_rows_give_shape_owner_and_bytes(device, always):
     table = tb.summary(tb.convert(cnn()).to(device), torch.randn(8, 3, 16, 16, device=device))
     activation = 8 * 8 * 16 * 16 * 4
     assert [row.backward for row in table.rows] == ["ours"] * 4 + ["view", "ours"]

@@ -3,7 +3,7 @@
 from torch_backprop.core.application import apply
 from torch_backprop.core.function import Context, Function, destination
 from torch_backprop.core.layout import arranged, in_its_format, in_order, memory_format, zeros_for
-from torch_backprop.core.packing import pack, save_packed, saved_packed, unpack
+from torch_backprop.core.packing import save_packed, saved_packed
 from torch_backprop.core.paths import differentiating, readable, without_history
 from torch_backprop.core.private import reshaped
 from torch_backprop.core.routing import route, routed, unrouted
@@ -22,7 +22,6 @@ __all__ = [
     "in_its_format",
     "in_order",
     "memory_format",
-    "pack",
     "readable",
     "reshaped",
     "route",
@@ -31,7 +30,6 @@ __all__ = [
     "saved_packed",
     "twin",
     "twin_of",
-    "unpack",
     "unrouted",
     "widen",
     "with_autocast",

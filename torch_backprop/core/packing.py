@@ -5,11 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_backprop.core import paths
 from torch_backprop.core.function import Context
-from torch_backprop.core.layout import Layout, layout_like
-
-_WORDS = {1: torch.int64, 2: torch.int32, 4: torch.int16}  # the integer whose bytes pack into one byte
+from torch_backprop.core.layout import Layout
 
 
 class Packed(NamedTuple):
@@ -23,32 +20,6 @@ class Packed(NamedTuple):
 
 def padded_count(elements: int) -> int:
     return -(-elements // 16) * 16
-
-
-def pack(values: Tensor, limit: int = 2) -> Tensor | Packed:
-    """Pack a mask, or bytes below `limit`. Values that are few, wide or being traced come back as they are."""
-    if limit > 16 or not (paths.eager() and paths.worth_packing(values)):
-        return values
-    bits = 1 if limit <= 2 else 2 if limit <= 4 else 4
-    layout = layout_like(values)
-    spread = values.new_zeros(padded_count(layout.elements), dtype=torch.uint8)
-    spread.as_strided(*layout).copy_(values)
-    # One multiplication lines the bytes of a word up side by side in its top byte.
-    top = 8 * (8 // bits - 1)
-    multiplier = sum(1 << (top - (8 - bits) * byte) for byte in range(8 // bits))
-    data = spread.view(_WORDS[bits]).mul_(multiplier).bitwise_right_shift_(top).to(torch.uint8)
-    return Packed(data, bits, layout, values.dtype)
-
-
-def unpack(packed: Tensor | Packed) -> Tensor:
-    if not isinstance(packed, Packed):
-        return packed
-    words, copies = packed.data.to(_WORDS[packed.bits]), 1
-    while copies < 8 // packed.bits:
-        words = words | words << copies * (8 - packed.bits)
-        copies *= 2
-    values = words.view(torch.uint8) & (1 << packed.bits) - 1
-    return values.to(packed.dtype).as_strided(*packed.layout)
 
 
 def save_packed(ctx: Context, values: Tensor | Packed, *others: Tensor) -> None:

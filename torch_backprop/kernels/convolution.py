@@ -1,5 +1,6 @@
 """Which kernel runs a convolution. Those that none suits stay with oneDNN."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,20 +8,23 @@ from torch import Tensor
 
 from torch_backprop.core import paths
 from torch_backprop.core.layout import joint_format
-from torch_backprop.kernels import depthwise, planar, winograd
+from torch_backprop.kernels import depthwise, planar, simd, winograd
 from torch_backprop.kernels.images import Images, fresh, images
 from torch_backprop.kernels.recording import repeatable
 from torch_backprop.kernels.simd import LANES
 
 
-def _method(weight_shape: Any, y_shape: Any, geometry: Any, form: torch.memory_format, transposed: bool = False) -> Any:
-    outputs, inputs = weight_shape[:2]
+def _method(x: Tensor, weight_shape: Any, y_shape: Any, geometry: Any, form: torch.memory_format) -> Any:
+    (outputs, inputs), taps, half = weight_shape[:2], math.prod(weight_shape[2:]), x.dtype is torch.bfloat16
+    if half and simd.AMX:  # our arithmetic is float32
+        return None
     if geometry.groups > 1 and inputs == 1 and outputs == geometry.groups and len(weight_shape) <= 4:
         return depthwise
-    few_inputs = inputs < LANES // 2  # most lanes of a transformed tile would be empty
-    if winograd.suits(weight_shape, y_shape, geometry) and (transposed or not few_inputs or paths.forced()):
+    if winograd.suits(weight_shape, y_shape, geometry):
         return winograd
-    return planar if form == torch.contiguous_format else None
+    # Unfolding copies each pixel for each tap, and oneDNN only once. That pays if many outputs share the copy.
+    light = taps <= 9 * math.prod(geometry.stride) or inputs < LANES or outputs >= 2 * taps or paths.forced()
+    return planar if form == torch.contiguous_format and light and not half else None
 
 
 def _operand(tensor: Tensor, method: Any) -> Images:
@@ -35,24 +39,26 @@ def _bias(bias: Tensor | None, x: Tensor) -> Tensor:
 @repeatable()
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Any) -> Tensor:
     shape, form = geometry.output_shape(x.shape, weight.shape), joint_format(x, weight)
-    method = _method(weight.shape, shape, geometry, form)
+    method = _method(x, weight.shape, shape, geometry, form)
     if method is None:
         return NotImplemented
-    return method.convolve(_operand(x, method), weight, _bias(bias, x), geometry, fresh(shape, form))
+    return method.convolve(_operand(x, method), weight, _bias(bias, x), geometry, fresh(shape, form, x.dtype))
 
 
 @repeatable()
 def convolve_transposed(dy: Tensor, weight: Tensor, bias: Tensor | None, shape: Any, geometry: Any) -> Tensor:
     form = joint_format(dy, weight)
-    method = _method(weight.shape, shape, geometry, form, transposed=True)
+    method = _method(dy, weight.shape, dy.shape, geometry, form)
     if method is None:
         return NotImplemented
-    return method.convolve_transposed(_operand(dy, method), weight, _bias(bias, dy), geometry, fresh(shape, form))
+    return method.convolve_transposed(
+        _operand(dy, method), weight, _bias(bias, dy), geometry, fresh(shape, form, dy.dtype)
+    )
 
 
 @repeatable()
 def weight_gradient(dy: Tensor, x: Tensor, shape: Any, geometry: Any) -> Tensor:
-    method = _method(shape, dy.shape, geometry, joint_format(x, dy))
+    method = _method(x, shape, dy.shape, geometry, joint_format(x, dy))
     if method is None:
         return NotImplemented
     return method.weight_gradient(_operand(dy, method), _operand(x, method), tuple(shape), geometry)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from torch_backprop.core import paths
 from torch_backprop.core.layout import layout_like
-from torch_backprop.core.packing import pack, unpack
 from torch_backprop.core.variants import HALF, widen
+from torch_backprop.kernels.bits import pack, unpack
 
 _FEWEST_ELEMENTS = 1 << 10  # below this, a compilation would never pay for itself
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch_backprop.core import paths
 from torch_backprop.core.layout import layout_in, memory_format
 from torch_backprop.kernels import memory
-from torch_backprop.kernels.runtime import Kernel, Scratch, ceil_div, parts_for, share
+from torch_backprop.kernels.runtime import Scratch, ceil_div, share
 from torch_backprop.kernels.simd import LANES, Array, copy_transposed, device_function, inlined, load, store
 
 
@@ -187,14 +187,25 @@ def suits_panels(tensor: Tensor) -> bool:
     return tensor.shape[0] * tensor.shape[1] >= LANES // 2 or paths.forced()
 
 
-def launch_on_panels(kernel: Kernel, first: Images, *others: Any) -> None:
-    arguments = [first, *others]
-    batches = [each for each in arguments if isinstance(each, Images)]
-    if all(each.data.is_contiguous() for each in batches):
-        # Planes are all alike, so a vector may span images, and is full however few the channels.
-        planes = first.count * first.channels
-        arguments = [
-            each._replace(count=1, channels=planes) if isinstance(each, Images) else each for each in arguments
-        ]
-    panels = arguments[0].count * math.ceil(arguments[0].channels / LANES)
-    kernel(parts_for(panels, panels * LANES * max(each.pixels for each in batches)), *arguments)
+def as_planes(*batches: Images) -> tuple[Images, ...]:
+    """Planes are all alike, so in contiguous batches a vector may span images, and is full however few the channels."""
+    if not all(each.data.is_contiguous() for each in batches):
+        return batches
+    return tuple(each._replace(count=1, channels=each.count * each.channels) for each in batches)
+
+
+def panels_in(x: Images) -> int:
+    return x.count * math.ceil(x.channels / LANES)
+
+
+class Pixels(NamedTuple):
+    """Channel c of pixel p is data[start + p * step + c], in a panel or in one channels-last image."""
+
+    data: Any
+    start: int
+    step: int
+
+
+@inlined
+def pixels_of(x: Images, image: int) -> Pixels:
+    return Pixels(x.data, image * x.image_step, x.pixel_step)

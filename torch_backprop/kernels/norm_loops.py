@@ -8,7 +8,7 @@ from torch_backprop.kernels.elementwise_loops import add_by_lane
 from torch_backprop.kernels.runtime import Kernel, share
 from torch_backprop.kernels.simd import LANES, Array, Vector, device_function, fill, inlined, load, store, where
 
-_STRETCH = 32 * LANES
+_STRETCH = 64 * LANES
 _ROWS = 16
 
 
@@ -42,19 +42,26 @@ def _sum_runs(
 ) -> tuple[float, float]:
     """sum((a - p) (b - q)) and sum(a - p), over one stretch of each of some rows."""
     product, total, pending = 0.0, 0.0, 0
-    products = totals = simd.splat(0.0)
+    products = more_products = totals = simd.splat(0.0)
     for each in range(row, row + rows):
+        left, right = each * a.step + start, each * b.step + start
         for first in range(0, length, _STRETCH):
-            for at in range(first, min(first + _STRETCH, length), LANES):
-                left = where(
-                    simd.first_lanes(length - at), load(a.data, each * a.step + start + at, length - at) - p, 0.0
-                )
-                products += left * (load(b.data, each * b.step + start + at, length - at) - q)
-                totals, pending = totals + left, pending + LANES
-            if pending >= _STRETCH:
-                product, total, pending = product + simd.lane_sum(products), total + simd.lane_sum(totals), 0
-                products = totals = simd.splat(0.0)
-    return product + simd.lane_sum(products), total + simd.lane_sum(totals)
+            last = min(first + _STRETCH, length)
+            pairs = last - (last - first) % (2 * LANES)
+            for at in range(first, pairs, 2 * LANES):  # two sums in flight
+                one, other = load(a.data, left + at, LANES) - p, load(a.data, left + at + LANES, LANES) - p
+                products += one * (load(b.data, right + at, LANES) - q)
+                more_products += other * (load(b.data, right + at + LANES, LANES) - q)
+                totals += one + other
+            for at in range(pairs, last, LANES):
+                one = where(simd.first_lanes(last - at), load(a.data, left + at, last - at) - p, 0.0)
+                products, totals = products + one * (load(b.data, right + at, last - at) - q), totals + one
+            pending += last - first + LANES
+            if pending > _STRETCH:
+                product, total = product + simd.lane_sum(products + more_products), total + simd.lane_sum(totals)
+                products = more_products = totals = simd.splat(0.0)
+                pending = 0
+    return product + simd.lane_sum(products + more_products), total + simd.lane_sum(totals)
 
 
 @inlined

@@ -23,9 +23,9 @@ _MATHEMATICS = ("torch_backprop.layers.", "torch_backprop.losses.")
 # formula: (kernel, the fewest elements that it runs on, fingerprint of the formula that it was tested against)
 KERNELS = {
     "product": ("products.product", _MANY, "e03d6d46"),
-    "convolve": ("convolution.convolve", _SOME, "61b959cf"),
-    "convolve_transposed": ("convolution.convolve_transposed", _SOME, "bd49c0d7"),
-    "weight_gradient": ("convolution.weight_gradient", _SOME, "d28e08c5"),
+    "convolve": ("convolution.convolve", _FEW, "61b959cf"),
+    "convolve_transposed": ("convolution.convolve_transposed", _FEW, "bd49c0d7"),
+    "weight_gradient": ("convolution.weight_gradient", _FEW, "d28e08c5"),
     "window_maxima": ("pooling.window_maxima", _FEW, "42643baf"),
     "route_to_maxima": ("pooling.route_to_maxima", _FEW, "6a0af6a9"),
     "attend": ("attention.attend", _SOME, "f76a9e55"),
@@ -35,6 +35,8 @@ KERNELS = {
     "run_backward": ("recurrent.run_backward", _SOME, "f4662abb"),
     "resample": ("resampling.resample", _FEW, "d9896ffa"),
     "resample_adjoint": ("resampling.resample_adjoint", _FEW, "13ce9c21"),
+    "squeezed": ("bit_loops.squeezed", _FEW, "2f4e0fff"),
+    "stretched": ("bit_loops.stretched", _FEW, "3c9df2ac"),
     "statistics": ("norms.statistics", _ANY, "c9011e0c"),
     "running_statistics": ("norms.running_statistics", 16, "e2339231"),
     "normalize_backward": ("norms.normalize_backward", _ANY, "6b5f5387"),
@@ -50,14 +52,8 @@ KERNELS = {
 
 # The others take float32 alone.
 READS_BFLOAT16 = (
-    "window_maxima",
-    "route_to_maxima",
-    "statistics",
-    "normalize_backward",
-    "probabilities",
-    "log_probabilities",
-    "softmax_backward",
-    "log_softmax_backward",
+    *("convolve", "convolve_transposed", "weight_gradient", "window_maxima", "route_to_maxima", "statistics"),
+    *("normalize_backward", "probabilities", "log_probabilities", "softmax_backward", "log_softmax_backward"),
 )
 
 # Library primitives that come next, on any device and under any tracer.

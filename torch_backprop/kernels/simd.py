@@ -26,10 +26,11 @@ else:
     Array = Vector = object
 
 LANES = 16
+NONE = numpy.int64(0)  # a bare 0 would make Numba compile the function that it is passed to once more
 ZERO, ONE = numpy.float32(0), numpy.float32(1)  # a bare 0.0 would make its expression float64
 BFLOAT16 = types.uint16  # Numba has no such type, and no kernel needs unsigned 16-bit arrays
 _FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
-AVX512 = "+avx512f" in _FEATURES
+AVX512, AMX = "+avx512f" in _FEATURES, "+amx-bf16" in _FEATURES
 
 _INDEX, _INT, _FLOAT = ir.IntType(64), ir.IntType(32), ir.FloatType()
 _SUFFIXES = {"float": "f32", "double": "f64"}
@@ -413,6 +414,29 @@ def llvm_function(name: str) -> Any:
         return FLOATS(value), generate
 
     return function
+
+
+@intrinsic
+def clamped(typer: Any, vector: Any, low: Any, high: Any) -> Any:
+    """NaN stays NaN. Written so that each bound is one instruction."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        x, low, high = (converted(context, builder, *pair, FLOATS) for pair in zip(args, signature.args, strict=True))
+        x = builder.select(builder.fcmp_ordered(">", low, x), low, x)
+        return builder.select(builder.fcmp_ordered("<", high, x), high, x)
+
+    return FLOATS(vector, low, high), generate
+
+
+@intrinsic
+def scale_by_power_of_two(typer: Any, vector: Any, exponent: Any) -> Any:
+    """Only with AVX-512."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        options = [args[0], ir.IntType(LANES)(-1), _INT(4)]  # every lane, and the usual rounding
+        return call_llvm(builder, "x86.avx512.mask.scalef.ps.512", args[0].type, [*args, *options])
+
+    return FLOATS(FLOATS, FLOATS), generate
 
 
 def load_each(vectors: int) -> Any:

@@ -5,6 +5,7 @@ are equal, as they are across a flat background. Winograd's rounding depends on 
 max-pool would choose differently afterwards. This pass finds each image's equal fields and copies one result to all.
 """
 
+import itertools
 from typing import Any, NamedTuple
 
 import torch
@@ -71,8 +72,8 @@ def _class_at(x: Images, height: int, row: int, column: int, classes: Array) -> 
 
 
 @device_function
-def _match_fields(x: Images, y: Images, padding: tuple[int, int], work: Work) -> bool:
-    """Fill `sources`. True if any field is all zeros or repeats an earlier one."""
+def _match_fields(x: Images, y: Images, padding: tuple[int, int], taps: Any, work: Work) -> bool:
+    """Fill `sources`. True if any field is all zeros or repeats an earlier one. `taps` has their rows and columns."""
     _, classes, _, sources, table = work
     _clear(table)
     height, found = x.pixels // x.width, False
@@ -81,8 +82,8 @@ def _match_fields(x: Images, y: Images, padding: tuple[int, int], work: Work) ->
             field = 1 + row * y.width + column
             top, left = row - padding[0], column - padding[1]
             sources[field], key, highest = field, 0, 0
-            for tap in range(9):
-                member = _class_at(x, height, top + tap // 3, left + tap % 3, classes)
+            for down, across in taps:
+                member = _class_at(x, height, top + down, left + across, classes)
                 if member == _UNIQUE:
                     break
                 key, highest = key * 0x9E3779B1 + member, max(highest, member)
@@ -92,9 +93,9 @@ def _match_fields(x: Images, y: Images, padding: tuple[int, int], work: Work) ->
                     other = table[slot]
                     other_top, other_left = (other - 1) // y.width - padding[0], (other - 1) % y.width - padding[1]
                     sources[field] = other
-                    for tap in range(9):
-                        theirs = _class_at(x, height, other_top + tap // 3, other_left + tap % 3, classes)
-                        if theirs != _class_at(x, height, top + tap // 3, left + tap % 3, classes):
+                    for down, across in taps:
+                        theirs = _class_at(x, height, other_top + down, other_left + across, classes)
+                        if theirs != _class_at(x, height, top + down, left + across, classes):
                             sources[field] = field
                     slot = (slot + 1) & (len(table) - 1)
                 if not highest:
@@ -106,7 +107,9 @@ def _match_fields(x: Images, y: Images, padding: tuple[int, int], work: Work) ->
 
 
 @Kernel
-def _restore(part: int, parts: int, x: Images, bias: Array, padding: tuple[int, int], y: Images, work: Work) -> None:
+def _restore(
+    part: int, parts: int, x: Images, bias: Array, padding: tuple[int, int], y: Images, taps: Any, work: Work
+) -> None:
     for image in range(*share(x.count, part, parts)):
         store(work.panel, 0, LANES, 0.0)
         for pixel in range(x.pixels + 1):
@@ -115,7 +118,7 @@ def _restore(part: int, parts: int, x: Images, bias: Array, padding: tuple[int, 
             read_run(x, image, channel, 0, x.pixels, work.panel, LANES)
             _refine(x.pixels, work)
             # Most images have no repeats, and the first 16 channels are enough to show it.
-            if (channel == 0 or channel + LANES >= x.channels) and not _match_fields(x, y, padding, work):
+            if (channel == 0 or channel + LANES >= x.channels) and not _match_fields(x, y, padding, taps, work):
                 break
         else:
             for channel in range(0, y.channels, LANES):
@@ -126,8 +129,16 @@ def _restore(part: int, parts: int, x: Images, bias: Array, padding: tuple[int, 
                 write_run(y, image, channel, 0, y.pixels, work.panel, LANES)
 
 
-def restore(x: Images, bias: Tensor, padding: tuple[int, ...], y: Images) -> None:
+def restore(x: Images, bias: Tensor, padding: tuple[int, ...], y: Images, taps: int) -> None:
     cells = max(x.pixels, y.pixels) + 1
     lists = [Scratch(size, torch.int32) for size in (cells, cells, cells, 4 << (cells - 1).bit_length())]
     work = Work(Scratch(cells * LANES), *lists)
-    _restore(parts_for(x.count, x.count * cells * LANES), x, bias, padding, y, work)
+    _restore(
+        parts_for(x.count, x.count * cells * LANES),
+        x,
+        bias,
+        padding,
+        y,
+        tuple(itertools.product(range(taps), repeat=2)),
+        work,
+    )

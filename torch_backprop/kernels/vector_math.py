@@ -2,6 +2,7 @@
 
 import math
 
+from torch_backprop.kernels import simd
 from torch_backprop.kernels.simd import Vector, inlined, llvm_function, reinterpreted, splat, where
 
 __all__ = ["abs", "erf", "exp", "expm1", "log", "log1p", "sigmoid", "sqrt", "tanh", "where"]
@@ -30,16 +31,24 @@ def _exp_parts(x: Vector) -> tuple[Vector, Vector]:
 
 
 @inlined
+def _scale_in_two_steps(x: Vector, n: Vector) -> Vector:
+    top = n > 127.0
+    return where(top, 2 * x, x) * _power_of_two(n - top)
+
+
+_times_power_of_two = simd.scale_by_power_of_two if simd.AVX512 else _scale_in_two_steps
+
+
+@inlined
 def exp(x: Vector) -> Vector:
     """Results below 1e-38 become 0, because making a subnormal number is very slow."""
-    n, series = _exp_parts(where(x > 89.0, 89.0, where(x < -87.3, 0.0, x)))
-    top = n > 127.0
-    return where(x < -87.3, 0.0, where(top, 2 + 2 * series, 1 + series) * _power_of_two(n - top))
+    n, series = _exp_parts(simd.clamped(x, -87.3, 89.0))
+    return where(x < -87.3, 0.0, _times_power_of_two(1 + series, n))
 
 
 @inlined
 def expm1(x: Vector) -> Vector:
-    n, series = _exp_parts(where(x > 89.0, 89.0, where(x < -20.0, -20.0, x)))
+    n, series = _exp_parts(simd.clamped(x, -20.0, 89.0))
     top = n > 127.0
     power = _power_of_two(n - top)
     return (power * series + (power - 1)) * where(top, 2.0, 1.0)

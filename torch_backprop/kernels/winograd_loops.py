@@ -1,8 +1,12 @@
 """The loops of Winograd convolution.
 
 A thread takes a block of tiles, transforms it, does 36 matrix products over the channels, and transforms back.
+
+Transformed filters are four times the size. With many blocks a thread makes them once and keeps them. With few it makes
+`chunk` input channels' worth at a time, which never leave the cache.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 from torch_backprop.kernels import simd
@@ -19,16 +23,10 @@ from torch_backprop.kernels.images import (
 )
 from torch_backprop.kernels.microkernel import PANEL, Matrix, Packed, multiply
 from torch_backprop.kernels.runtime import Kernel, share
-from torch_backprop.kernels.simd import LANES, Array, Vector, device_function, inlined, load
-from torch_backprop.kernels.winograd_transforms import (
-    recover_filter,
-    recover_tile,
-    transform_filter,
-    transform_gradient,
-    transform_patch,
-)
+from torch_backprop.kernels.simd import LANES, Array, Vector, device_function, inlined, load, store
+from torch_backprop.kernels.winograd_transforms import transforms
 
-TILE, POINTS = 4, 36
+POINTS = 36
 
 
 class Matrices(NamedTuple):
@@ -52,14 +50,14 @@ def _is_finite(check: Vector) -> bool:
     return simd.mask_bits(check - check != 0.0) == 0
 
 
-def _tile_reader(transform: Any, overlap: int) -> Any:
+def _tile_reader(transform: Any, tile: int, overlap: int) -> Any:
     @device_function
     def read_tiles(
         source: Images, block: Block, padding: tuple[int, int], start: int, stop: int, panel: Array, out: Matrices
     ) -> None:
         """Transform channels `start` to `stop` of a block's tiles into the rows of `out`."""
-        height, width = block.rows * TILE + overlap, block.columns * TILE + overlap
-        patch = Patch(block.row * TILE - padding[0], block.column * TILE - padding[1], height, width)
+        height, width = block.rows * tile + overlap, block.columns * tile + overlap
+        patch = Patch(block.row * tile - padding[0], block.column * tile - padding[1], height, width)
         clear(panel, height * width)
         for image in range(block.images):
             for channel in range(start, stop, LANES):
@@ -67,149 +65,191 @@ def _tile_reader(transform: Any, overlap: int) -> Any:
                 for row in range(block.rows):
                     for column in range(block.columns):
                         place = _place(out, (image * block.rows + row) * block.columns + column, channel - start)
-                        transform(panel, ((row * width + column) * TILE * LANES, width * LANES, LANES), out.data, place)
+                        transform(panel, ((row * width + column) * tile * LANES, width * LANES, LANES), out.data, place)
 
     return read_tiles
 
 
-_read_patches = _tile_reader(transform_patch, 2)
-_read_gradients = _tile_reader(transform_gradient, 0)
+def _tile_writer(recover: Any, tile: int) -> Any:
+    @device_function
+    def write_tiles(
+        y: Images, block: Block, start: int, stop: int, bias: Array, panel: Array, products: Matrices
+    ) -> bool:
+        """Transform channels `start` to `stop` of a block back. False if a value is not finite."""
+        patch = Patch(block.row * tile, block.column * tile, block.rows * tile, block.columns * tile)
+        check = simd.splat(0.0)
+        for image in range(block.images):
+            for channel in range(start, stop, LANES):
+                shift = load(bias, channel, len(bias) - channel)
+                for row in range(block.rows):
+                    for column in range(block.columns):
+                        place = _place(products, (image * block.rows + row) * block.columns + column, channel - start)
+                        target = ((row * patch.width + column) * tile * LANES, patch.width * LANES, LANES)
+                        check += recover(products.data, place, panel, target, shift)
+                write_patch(y, block.image + image, channel, patch, panel)
+        return _is_finite(check)
+
+    return write_tiles
 
 
-@device_function
-def _write_tiles(y: Images, block: Block, start: int, stop: int, bias: Array, panel: Array, products: Matrices) -> bool:
-    """Transform channels `start` to `stop` of a block back. False if a value is not finite."""
-    patch = Patch(block.row * TILE, block.column * TILE, block.rows * TILE, block.columns * TILE)
-    check = simd.splat(0.0)
-    for image in range(block.images):
+def _filter_reader(transform: Any, taps: int) -> Any:
+    area = taps * taps
+
+    @device_function
+    def read_filters(
+        weight: Images,
+        flip: bool,
+        start: int,
+        stop: int,
+        top: int,
+        bottom: int,
+        panel: Array,
+        tally: Array,
+        out: Matrices,
+    ) -> bool:
+        """Transform the filters from inputs `top` to `bottom`, each an image of `weight`, to outputs `start` to `stop`.
+
+        False if a quarter of some output's filter is zeros or round numbers, as in an identity, pruned or Sobel filter.
+        Direct convolution gives those exact zeros and ties on inputs that differ, which nothing here can reproduce.
+        """
+        together = LANES if weight.image_step == area else 1  # consecutive images then read as one long one
         for channel in range(start, stop, LANES):
-            shift = load(bias, channel, len(bias) - channel)
-            for row in range(block.rows):
-                for column in range(block.columns):
-                    place = _place(products, (image * block.rows + row) * block.columns + column, channel - start)
-                    target = ((row * patch.width + column) * TILE * LANES, patch.width * LANES, LANES)
-                    check += recover_tile(products.data, place, panel, target, shift)
-            write_patch(y, block.image + image, channel, patch, panel)
-    return _is_finite(check)
+            counts = 2 * ((channel - start) % PANEL)
+            round_numbers = load(tally, counts, LANES if top else 0)
+            nonzero = simd.reinterpreted(load(tally, counts + LANES, LANES if top else 0))
+            for row in range(top, bottom):
+                lane = row % together
+                at = lane * area * LANES
+                # The pieces lie far apart, so the processor does not foresee them.
+                ahead = (row - lane + max(together, 6)) * weight.image_step + (channel + lane) * weight.channel_step
+                for line in range(area):
+                    simd.fetch_ahead(weight.data, ahead + line * LANES)
+                if at == 0:
+                    read_run(weight, row, channel, 0, area * min(together, bottom - row), panel, 0)
+                place = (at + (area - 1) * LANES, -taps * LANES, -LANES) if flip else (at, taps * LANES, LANES)
+                transform(panel, place, out.data, _place(out, row - top, channel - start))
+                for tap in range(area):
+                    bits = simd.reinterpreted(load(panel, at + tap * LANES, LANES))
+                    round_numbers += bits & 0xFFFFF == 0
+                    nonzero |= bits << 1
+            store(tally, counts, LANES, round_numbers)
+            store(tally, counts + LANES, LANES, simd.reinterpreted(nonzero))
+            if bottom == weight.count and simd.mask_bits((nonzero != 0) & (4 * round_numbers >= area * bottom)):
+                return False
+        return True
+
+    return read_filters
 
 
-@device_function
-def _read_filters(weight: Images, flip: bool, start: int, stop: int, panel: Array, out: Matrices) -> bool:
-    """Transform the filters of output channels `start` to `stop`. `weight` has an image for each input channel.
+def _filter_writer(recover: Any, taps: int) -> Any:
+    area = taps * taps
 
-    False if a quarter of some filter is zeros or round numbers, as in an identity, pruned or Sobel filter. Direct
-    convolution gives those exact zeros and ties on inputs that differ, which nothing here can reproduce.
-    """
-    together = LANES if weight.image_step == 9 else 1  # consecutive images then read as one long one
-    for channel in range(start, stop, LANES):
-        round_numbers, nonzero = simd.splat(0.0), simd.count_from(0) & 0
-        for row in range(weight.count):
-            at = row % together * 9 * LANES
-            if together == 1:  # the rows are far apart, which the processor does not foresee
-                for tap in range(10):
-                    simd.fetch_ahead(
-                        weight.data, (row + 6) * weight.image_step + channel * weight.channel_step + tap * LANES
-                    )
-            if at == 0:
-                read_run(weight, row, channel, 0, 9 * min(together, weight.count - row), panel, 0)
-            place = (at + 8 * LANES, -3 * LANES, -LANES) if flip else (at, 3 * LANES, LANES)
-            transform_filter(panel, place, out.data, _place(out, row, channel - start))
-            for tap in range(9):
-                bits = simd.reinterpreted(load(panel, at + tap * LANES, LANES))
-                round_numbers += bits & 0xFFFFF == 0
-                nonzero |= bits << 1
-        if simd.mask_bits((nonzero != 0) & (4 * round_numbers >= 9 * weight.count)):
-            return False
-    return True
-
-
-@Kernel
-def convolve(
-    part: int,
-    parts: int,
-    x: Images,
-    weight: Images,
-    flip: int,
-    bias: Array,
-    y: Images,
-    padding: tuple[int, int],
-    plan: Schedule,
-    panel: Array,
-    filters: Matrices,
-    patches: Matrices,
-    products: Matrices,
-) -> bool:
-    for job in range(*share(plan.slices * plan.groups, part, parts)):
-        start, stop, _, first, last = task_at(plan, job, y.channels)
-        if not _read_filters(weight, flip != 0, start, stop, panel, filters):
-            return True
-        for number in range(first, last):
-            block = block_at(plan, number)
-            tiles = block.images * block.rows * block.columns
-            _read_patches(x, block, padding, 0, x.channels, panel, patches)
-            for channel in range(start, stop, PANEL):
-                width = min(PANEL, stop - channel)
-                for point in range(POINTS):
-                    a = Matrix(patches.data, point * patches.point_step, patches.row_step, 1)
-                    b = Packed(filters.data, _place(filters, 0, channel - start)[0] + point * filters.point_step, 0)
-                    multiply(
-                        a,
-                        b,
-                        Matrix(products.data, point * products.point_step, PANEL, 1),
-                        tiles,
-                        x.channels,
-                        width,
-                        False,
-                    )
-                if not _write_tiles(y, block, channel, channel + width, bias, panel, products):
-                    return True
-    return False
-
-
-@Kernel
-def correlate(
-    part: int,
-    parts: int,
-    x: Images,
-    dy: Images,
-    dweight: Images,
-    padding: tuple[int, int],
-    plan: Schedule,
-    panel: Array,
-    sums: Matrices,
-    patches: Matrices,
-    gradients: Matrices,
-) -> bool:
-    """The weight gradient. `dweight` has `dy.channels` channels for each group of blocks, to be added up afterwards."""
-    for job in range(*share(plan.slices * plan.groups, part, parts)):
-        start, stop, group, first, last = task_at(plan, job, dy.channels)
-        for number in range(first, last):
-            block = block_at(plan, number)
-            tiles = block.images * block.rows * block.columns
-            _read_patches(x, block, padding, 0, x.channels, panel, patches)
-            for channel in range(start, stop, PANEL):
-                width = min(PANEL, stop - channel)
-                _read_gradients(dy, block, (0, 0), channel, channel + width, panel, gradients)
-                for point in range(POINTS):
-                    a = Matrix(patches.data, point * patches.point_step, 1, patches.row_step)
-                    c = Matrix(sums.data, _place(sums, 0, channel - start)[0] + point * sums.point_step, PANEL, 1)
-                    multiply(
-                        a,
-                        Packed(gradients.data, point * gradients.point_step, 0),
-                        c,
-                        x.channels,
-                        tiles,
-                        width,
-                        number > first,
-                    )
-        offset, check = group * dy.channels, simd.splat(0.0)
-        mine = with_channels(dweight, offset + stop)
+    @device_function
+    def write_filters(
+        dweight: Images, start: int, stop: int, top: int, bottom: int, panel: Array, sums: Matrices
+    ) -> bool:
+        """The inverse of `read_filters`. False if a value is not finite."""
+        check, mine = simd.splat(0.0), with_channels(dweight, stop)
         for channel in range(start, stop, LANES):
-            for row in range(x.channels):
-                place = (row % LANES * 9 * LANES, 3 * LANES, LANES)
-                check += recover_filter(sums.data, _place(sums, row, channel - start), panel, place, simd.splat(0.0))
-                if row % LANES == LANES - 1 or row == x.channels - 1:
-                    write_run(mine, row - row % LANES, offset + channel, 0, 9 * (row % LANES + 1), panel, 0)
-        if not _is_finite(check):
-            return True
-    return False
+            for row in range(top, bottom):
+                place = (row % LANES * area * LANES, taps * LANES, LANES)
+                check += recover(sums.data, _place(sums, row - top, channel - start), panel, place, simd.splat(0.0))
+                if row % LANES == LANES - 1 or row == bottom - 1:
+                    write_run(mine, row - row % LANES, channel, 0, area * (row % LANES + 1), panel, 0)
+        return _is_finite(check)
+
+    return write_filters
+
+
+@functools.cache
+def kernels(taps: int) -> tuple[Kernel, Kernel]:
+    maps, tile = transforms(taps), 7 - taps
+    read_patches, read_gradients = _tile_reader(maps.patch, tile, taps - 1), _tile_reader(maps.gradient, tile, 0)
+    read_filters, write_filters = _filter_reader(maps.filter, taps), _filter_writer(maps.recover_filter, taps)
+    write_tiles = _tile_writer(maps.recover_tile, tile)
+
+    def convolve(
+        part: int,
+        parts: int,
+        x: Images,
+        weight: Images,
+        flip: int,
+        bias: Array,
+        y: Images,
+        tally: Array,
+        padding: tuple[int, int],
+        plan: Schedule,
+        chunk: int,
+        panel: Array,
+        filters: Matrices,
+        patches: Matrices,
+        products: Matrices,
+    ) -> bool:
+        for job in range(*share(plan.slices * plan.groups, part, parts)):
+            start, stop, _, first, last = task_at(plan, job, y.channels)
+            if not (
+                chunk or read_filters(weight, flip != 0, start, stop, simd.NONE, x.channels, panel, tally, filters)
+            ):
+                return True
+            for number in range(first, last):
+                block = block_at(plan, number)
+                tiles = block.images * block.rows * block.columns
+                read_patches(x, block, padding, 0, x.channels, panel, patches)
+                for channel in range(start, stop, PANEL):
+                    end, kept = min(channel + PANEL, stop), 0 if chunk else _place(filters, 0, channel - start)[0]
+                    for top in range(0, x.channels, chunk or x.channels):
+                        bottom = min(top + (chunk or x.channels), x.channels)
+                        if chunk and not read_filters(
+                            weight, flip != 0, channel, end, top, bottom, panel, tally, filters
+                        ):
+                            return True
+                        for point in range(POINTS):
+                            a = Matrix(patches.data, point * patches.point_step + top, patches.row_step, 1)
+                            b = Packed(filters.data, kept + point * filters.point_step, 0)
+                            c = Matrix(products.data, point * products.point_step, PANEL, 1)
+                            multiply(a, b, c, tiles, bottom - top, end - channel, top > 0)
+                    if not write_tiles(y, block, channel, end, bias, panel, products):
+                        return True
+        return False
+
+    def correlate(
+        part: int,
+        parts: int,
+        x: Images,
+        dy: Images,
+        dweight: Images,
+        padding: tuple[int, int],
+        plan: Schedule,
+        chunk: int,
+        panel: Array,
+        sums: Matrices,
+        patches: Matrices,
+        gradients: Matrices,
+    ) -> bool:
+        """The weight gradient, with `dy.channels` channels for each group of blocks. A `chunk` needs groups of one."""
+        for job in range(*share(plan.slices * plan.groups, part, parts)):
+            start, stop, group, first, last = task_at(plan, job, dy.channels)
+            offset = group * dy.channels
+            for number in range(first, last):
+                block = block_at(plan, number)
+                tiles = block.images * block.rows * block.columns
+                read_patches(x, block, padding, 0, x.channels, panel, patches)
+                for channel in range(start, stop, PANEL):
+                    end, kept = min(channel + PANEL, stop), 0 if chunk else _place(sums, 0, channel - start)[0]
+                    read_gradients(dy, block, (0, 0), channel, end, panel, gradients)
+                    for top in range(0, x.channels, chunk or x.channels):
+                        bottom = min(top + (chunk or x.channels), x.channels)
+                        for point in range(POINTS):
+                            a = Matrix(patches.data, point * patches.point_step + top, 1, patches.row_step)
+                            b = Packed(gradients.data, point * gradients.point_step, 0)
+                            c = Matrix(sums.data, kept + point * sums.point_step, PANEL, 1)
+                            multiply(a, b, c, bottom - top, tiles, end - channel, number > first)
+                        if chunk and not write_filters(
+                            dweight, offset + channel, offset + end, top, bottom, panel, sums
+                        ):
+                            return True
+            if not (chunk or write_filters(dweight, offset + start, offset + stop, simd.NONE, x.channels, panel, sums)):
+                return True
+        return False
+
+    return Kernel(convolve, identity=str(taps)), Kernel(correlate, identity=str(taps))

@@ -1,6 +1,6 @@
-"""The linear maps of Winograd's F(4x4, 3x3).
+"""The linear maps of Winograd's F(4x4, 3x3) and F(2x2, 5x5).
 
-A 4x4 tile of a 3x3 convolution takes 144 multiplications directly, and 36 as
+A 4x4 tile of a 3x3 convolution takes 144 multiplications directly, and a 2x2 tile of a 5x5 one 100. Both take 36 as
 
     y = A' [(G w G') * (B' x B)] A
 
@@ -8,84 +8,108 @@ where x is the 6x6 patch under the tile, ' is the transpose and * is elementwise
 
     dw = G' [(A dy A') * (B' x B)] G.
 
-The matrices evaluate and interpolate polynomials at 0, P, -P, Q, -Q and infinity. The usual P = 1, Q = 2 would double
+A and G evaluate a polynomial at 0, P, -P, Q, -Q and infinity, and B interpolates. The usual P = 1, Q = 2 would double
 the rounding error.
 """
 
 import functools
-from typing import Any
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from torch_backprop.kernels import simd
-from torch_backprop.kernels.simd import LANES, Array, Vector, device_function, inlined
+from torch_backprop.kernels.simd import LANES, Array, Vector, device_function
 
 P, Q = 0.625, 1.5
 PP, QQ = P * P, Q * Q
-_AT_0, _AT_P, _AT_Q = 1 / (PP * QQ), 1 / (2 * PP * (PP - QQ)), 1 / (2 * QQ * (QQ - PP))
+_AT_P, _AT_Q = 1 / (2 * PP * (PP - QQ)), 1 / (2 * QQ * (QQ - PP))
+_SCALES = (1 / (PP * QQ), _AT_P, _AT_P, _AT_Q, _AT_Q, 1.0)  # G's rows are A's times these
 
-Vectors = tuple[Vector, ...]
+
+class _Term:
+    """A vector in the code that is being generated."""
+
+    def __init__(self, builder: Any, value: Any) -> None:
+        self.builder, self.value = builder, value
+
+    def _combined(self, name: str, other: Any) -> "_Term":
+        return _Term(self.builder, getattr(self.builder, name)(self.value, other, flags=("contract",)))
+
+    def __add__(self, other: "_Term") -> "_Term":
+        return self._combined("fadd", other.value)
+
+    def __sub__(self, other: "_Term") -> "_Term":
+        return self._combined("fsub", other.value)
+
+    def __rmul__(self, factor: float) -> "_Term":
+        return self if factor == 1 else self._combined("fmul", self.value.type([factor] * LANES))
 
 
-def _b_transposed(x0: Vector, x1: Vector, x2: Vector, x3: Vector, x4: Vector, x5: Vector) -> Vectors:
-    even_p, odd_p, even_q, odd_q = x4 - QQ * x2, x3 - QQ * x1, x4 - PP * x2, x3 - PP * x1
-    first, last = x4 - (PP + QQ) * x2 + PP * QQ * x0, x5 - (PP + QQ) * x3 + PP * QQ * x1
+Terms = Sequence[_Term]
+
+
+def _total(terms: Any) -> _Term:
+    return functools.reduce(operator.add, terms)
+
+
+def _b_transposed(x: Terms, _: int) -> Terms:
+    even_p, odd_p, even_q, odd_q = x[4] - QQ * x[2], x[3] - QQ * x[1], x[4] - PP * x[2], x[3] - PP * x[1]
+    first, last = x[4] - (PP + QQ) * x[2] + PP * QQ * x[0], x[5] - (PP + QQ) * x[3] + PP * QQ * x[1]
     return first, even_p + P * odd_p, even_p - P * odd_p, even_q + Q * odd_q, even_q - Q * odd_q, last
 
 
-def _g(w0: Vector, w1: Vector, w2: Vector) -> Vectors:
-    even_p, odd_p = _AT_P * w0 + _AT_P * PP * w2, _AT_P * P * w1
-    even_q, odd_q = _AT_Q * w0 + _AT_Q * QQ * w2, _AT_Q * Q * w1
-    return _AT_0 * w0, even_p + odd_p, even_p - odd_p, even_q + odd_q, even_q - odd_q, w2
+def _a(y: Terms, _: int) -> Terms:
+    values = [y[0]]
+    for point in (P, Q):
+        even, odd = (_total(point ** (2 * power) * each for power, each in enumerate(y[start::2])) for start in (0, 1))
+        values += even + point * odd, even - point * odd
+    return *values, y[-1]
 
 
-def _g_transposed(m0: Vector, m1: Vector, m2: Vector, m3: Vector, m4: Vector, m5: Vector) -> Vectors:
-    even_p, even_q = _AT_P * (m1 + m2), _AT_Q * (m3 + m4)
-    return _AT_0 * m0 + even_p + even_q, _AT_P * P * (m1 - m2) + _AT_Q * Q * (m3 - m4), m5 + PP * even_p + QQ * even_q
+def _a_transposed(m: Terms, count: int) -> Terms:
+    pairs = (m[1] + m[2], m[3] + m[4]), (m[1] - m[2], m[3] - m[4])
+    ends = {0: [m[0]], count - 1: [m[5]]}
+    return [_total([*ends.get(k, []), P**k * pairs[k % 2][0], Q**k * pairs[k % 2][1]]) for k in range(count)]
 
 
-def _a(y0: Vector, y1: Vector, y2: Vector, y3: Vector) -> Vectors:
-    even_p, odd_p, even_q, odd_q = y0 + PP * y2, y1 + PP * y3, y0 + QQ * y2, y1 + QQ * y3
-    return y0, even_p + P * odd_p, even_p - P * odd_p, even_q + Q * odd_q, even_q - Q * odd_q, y3
+def _scaled(m: Terms) -> Terms:
+    return [scale * each for scale, each in zip(_SCALES, m, strict=True)]
 
 
-def _a_transposed(m0: Vector, m1: Vector, m2: Vector, m3: Vector, m4: Vector, m5: Vector) -> Vectors:
-    even_p, odd_p, even_q, odd_q = m1 + m2, m1 - m2, m3 + m4, m3 - m4
-    return m0 + even_p + even_q, P * odd_p + Q * odd_q, PP * even_p + QQ * even_q, m5 + P * PP * odd_p + Q * QQ * odd_q
-
-
-def _on_both_sides(matrix: Any, inputs: int, outputs: int) -> Any:
+def _on_both_sides(matrix: Callable[[Terms, int], Terms], inputs: int, outputs: int) -> Any:
     """Apply a matrix to the columns, then the rows, of a square of vectors at (start, row step, column step)."""
-    times, place_type = inlined(matrix), types.UniTuple(types.intp, 3)
-    recovers = outputs < inputs
-    line_in, line_out = types.UniTuple(simd.FLOATS, inputs), types.UniTuple(simd.FLOATS, outputs)
+    place_type, recovers = types.UniTuple(types.intp, 3), outputs < inputs
 
     @intrinsic
     def unrolled(typer: Any, source: Any, source_place: Any, target: Any, target_place: Any, shift: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             def cell(slot: int, row: int, column: int) -> Any:
+                """A pointer to a whole vector."""
                 start, row_step, column_step = cgutils.unpack_tuple(builder, args[slot + 1])
                 offset = builder.add(
                     builder.mul(row_step, simd.index(row)), builder.mul(column_step, simd.index(column))
                 )
-                return context, builder, signature.args[slot], args[slot], builder.add(start, offset), simd.index(LANES)
+                place = signature.args[slot], args[slot], builder.add(start, offset), simd.index(LANES)
+                return builder.bitcast(
+                    simd.address(context, builder, *place), context.get_value_type(simd.FLOATS).as_pointer()
+                )
 
-            def transform(vectors: list[Any]) -> Any:
-                call = types.Dispatcher(times).get_call_type(context.typing_context, tuple(line_in), {})
-                result = context.get_function(types.Dispatcher(times), call)(builder, vectors)
-                return cgutils.unpack_tuple(builder, result, len(line_out))
-
-            columns = [transform([simd.load_floats(*cell(0, i, j)) for i in range(inputs)]) for j in range(inputs)]
+            columns = [
+                matrix([_Term(builder, builder.load(cell(0, i, j), align=4)) for i in range(inputs)], outputs)
+                for j in range(inputs)
+            ]
             totals = []
             for i in range(outputs):
-                row = transform([column[i] for column in columns])
-                row = [builder.fadd(vector, args[4]) for vector in row] if recovers else row
-                for j, vector in enumerate(row):
-                    simd.store_floats(*(*cell(2, i, j), vector))
-                totals.append(functools.reduce(builder.fadd, row))
-            return functools.reduce(builder.fadd, totals)
+                row = matrix([column[i] for column in columns], outputs)
+                row = [term + _Term(builder, args[4]) for term in row] if recovers else row
+                for j, term in enumerate(row):
+                    builder.store(term.value, cell(2, i, j), align=4)
+                totals.append(_total(row))
+            return _total(totals).value
 
         return simd.FLOATS(source, place_type, target, place_type, shift), generate
 
@@ -101,8 +125,20 @@ def _on_both_sides(matrix: Any, inputs: int, outputs: int) -> Any:
     return recover_square if recovers else transform_square
 
 
-transform_patch = _on_both_sides(_b_transposed, 6, 6)
-transform_filter = _on_both_sides(_g, 3, 6)
-transform_gradient = _on_both_sides(_a, 4, 6)
-recover_tile = _on_both_sides(_a_transposed, 6, 4)
-recover_filter = _on_both_sides(_g_transposed, 6, 3)
+class Transforms(NamedTuple):
+    patch: Any
+    filter: Any
+    gradient: Any
+    recover_tile: Any
+    recover_filter: Any
+
+
+def transforms(taps: int) -> Transforms:
+    tile = 7 - taps
+    return Transforms(
+        _on_both_sides(_b_transposed, 6, 6),
+        _on_both_sides(lambda w, count: _scaled(_a(w, count)), taps, 6),
+        _on_both_sides(_a, tile, 6),
+        _on_both_sides(_a_transposed, 6, tile),
+        _on_both_sides(lambda m, count: _a_transposed(_scaled(m), count), 6, taps),
+    )

@@ -5,8 +5,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_backprop.core import Context, Function, apply, destination, save_packed, saved_packed, twin, unpack
-from torch_backprop.kernels import Positions, pointwise
+from torch_backprop.core import Context, Function, apply, destination, save_packed, saved_packed, twin
+from torch_backprop.kernels import Positions, pointwise, unpack
 from torch_backprop.layers.noise import LOW_32_BITS, new_key, scrambled
 
 

@@ -15,13 +15,11 @@ from torch_backprop.core import (
     apply,
     arranged,
     memory_format,
-    pack,
     save_packed,
     saved_packed,
     twin,
-    unpack,
 )
-from torch_backprop.kernels import accelerated
+from torch_backprop.kernels import accelerated, pack, unpack
 from torch_backprop.layers.windows import Size, Windows, adaptive_windows, on_batch, sliding_windows
 
 
