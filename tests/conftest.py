@@ -1,6 +1,7 @@
 import os
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # the workers share the cores, so idle threads must not spin
+os.environ.setdefault("NUMBA_BOUNDSCHECK", "1")
 
 import pytest
 import torch

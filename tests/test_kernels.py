@@ -374,30 +374,37 @@ def test_interpolation_modes_of_one_size_do_not_share_a_table():
 
 @st.composite
 def convolutions(draw):
-    dims, depthwise = draw(st.integers(1, 2)), draw(st.booleans())
-    taps, stride, dilation = ([draw(st.integers(1, most)) for _ in range(dims)] for most in (5, 3, 2))
+    dims, depthwise, groups = draw(st.integers(1, 3)), draw(st.booleans()), draw(st.sampled_from([1, 1, 3]))
+    taps, stride, dilation = (
+        [draw(st.integers(1, most)) for _ in range(dims)] for most in (5 if dims < 3 else 2, 3, 2)
+    )
     padding, inputs = [draw(st.integers(0, 3)) for _ in range(dims)], draw(channels) + depthwise
-    size = [gap * (each - 1) + draw(st.integers(1, 20)) for each, gap in zip(taps, dilation, strict=True)]
+    size = [
+        gap * (each - 1) + draw(st.integers(1, (300, 40, 6)[dims - 1]))
+        for each, gap in zip(taps, dilation, strict=True)
+    ]
     options = (
-        inputs,
-        inputs if depthwise else draw(channels),
+        inputs * (1 if depthwise else groups),
+        inputs if depthwise else draw(channels) * groups,
         taps,
         stride,
         padding,
         dilation,
-        inputs if depthwise else 1,
+        inputs if depthwise else groups,
     )
-    x = torch.randn(draw(st.integers(1, 5)), *size, inputs).movedim(-1, 1)
-    return getattr(torch.nn, f"Conv{dims}d")(*options), x.contiguous() if draw(st.booleans()) else x
+    x = torch.randn(draw(st.integers(1, 5)), *size, options[0]).movedim(-1, 1)
+    return getattr(torch.nn, f"Conv{dims}d")(*options), x.contiguous() if depthwise == draw(
+        st.booleans()
+    ) or not depthwise else x
 
 
 @settings(max_examples=150)
 @given(convolutions())
-def test_direct_and_depthwise_convolution(layer_and_input):
+def test_planar_and_depthwise_convolution(layer_and_input):
     layer, x = layer_and_input
     with launches() as names:
         got = run(tb.convert(layer), x.requires_grad_(), ours=True)
-    if layer.groups > 1 or memory_format(x) == torch.contiguous_format:
+    if memory_format(x) == torch.contiguous_format:
         assert sum(name.startswith(("planar", "depthwise", "winograd")) for name in names) == 3
     assert_all_near(got[:3], run(tb.revert(layer).double(), x.double(), ours=False)[:3])
 
@@ -453,3 +460,91 @@ def test_recurrent(name, hidden, lengths, bias):
     got, want, names = on_both_paths(module, torch.randn(6, len(lengths), 5, requires_grad=True))
     assert {"recurrent.forward", "recurrent.recall", "recurrent.backward"} <= names
     assert_all_near(got, want)
+
+
+@st.composite
+def norms(draw):
+    groups, size = draw(st.sampled_from([1, 2, 5])), draw(st.lists(st.sampled_from([2, 5, 16, 41]), max_size=2))
+    count, affine = groups * draw(st.sampled_from([3, 8, 19])), draw(st.booleans())
+    x = torch.randn(draw(st.integers(4, 7)), *size, count).movedim(-1, 1) + 3
+    x = x.contiguous() if draw(st.booleans()) else x
+    layers = [
+        (tb.nn.BatchNorm2d if len(size) == 2 else tb.nn.BatchNorm1d)(count, affine=affine).train(draw(st.booleans())),
+        tb.nn.LayerNorm(x.shape[1:], elementwise_affine=affine),
+        *([tb.nn.RMSNorm(x.shape[1:], 1e-5, affine)] if x.is_contiguous() else []),
+        *([tb.nn.GroupNorm(groups, count, affine=affine)] if size else []),
+    ]
+    layer = draw(st.sampled_from(layers))
+    for parameter in layer.parameters():
+        torch.nn.init.normal_(parameter)
+    return layer, x
+
+
+@settings(max_examples=150)
+@given(norms(), st.booleans())
+def test_norms(layer_and_input, sliced):
+    layer, x = layer_and_input
+    how = (lambda m, x: torch.cat([x, m.layer(x)], 1)) if sliced else (lambda m, x: m.layer(x))
+    with launches() as names:
+        got = run(Call(how, layer=copy.deepcopy(layer)), x.requires_grad_(), ours=True)
+    assert sum(name.startswith("norm_loops.differentiate") for name in names) == (layer.training or layer.affine)
+    assert_all_near(got, run(Call(how, layer=tb.revert(layer).double()), x.double(), ours=False))
+
+
+@given(permuted(), st.data(), st.sampled_from(["Softmax", "LogSoftmax"]))
+def test_softmax(x, data, name):
+    layer = getattr(tb.nn, name)(data.draw(st.integers(0, x.dim() - 1)))
+    got, want, names = on_both_paths(layer, x.requires_grad_())
+    assert {"softmax.forward", "softmax.backward"} <= names
+    torch.testing.assert_close(got, want, check_dtype=False, rtol=1e-5, atol=1e-5)  # some lines' gradients are 0
+
+
+@given(
+    st.lists(st.sampled_from([3, 16, 37]), min_size=2, max_size=3),
+    st.sampled_from(["mean", "sum", "none"]),
+    st.booleans(),
+    st.sampled_from([None, 0.0, 0.2]),
+)
+def test_losses_over_labels(shape, reduction, weighted, smoothing):
+    x, labels = torch.randn(shape, requires_grad=True), torch.randint(shape[1], (shape[0], *shape[2:]))
+    labels.view(-1)[1::3] = -100
+    options = {"weight": torch.rand(shape[1]) if weighted else None, "reduction": reduction}
+    loss = (
+        tb.nn.NLLLoss(**options) if smoothing is None else tb.nn.CrossEntropyLoss(**options, label_smoothing=smoothing)
+    )
+    got, want, names = on_both_paths(loss, x, labels)
+    assert {"classification.losses", "classification.backward"} <= names
+    assert_all_near(got, want)
+
+
+def test_labels_that_go_bad_before_backward_reach_no_kernel():
+    x, labels = torch.randn(20, 5, requires_grad=True), torch.zeros(20, dtype=torch.int64)
+    loss = tb.nn.functional.cross_entropy(x, labels)
+    labels.data[3] = 99
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        loss.backward()
+
+
+@given(channels, st.lists(st.integers(0, 5), min_size=1, max_size=9), st.sampled_from(["sum", "mean"]))
+def test_embedding_bags(width, sizes, mode):
+    ids, starts = torch.randint(6, (sum(sizes) + 1,)), torch.tensor([0, *sizes]).cumsum(0)
+    got, want, names = on_both_paths(tb.nn.EmbeddingBag(6, width, mode=mode, padding_idx=2), ids, starts)
+    assert "bags.add_rows" in names
+    assert_all_near(got, want)
+
+
+@pytest.mark.parametrize("form", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("layer", [torch.nn.Upsample(scale_factor=1.7, mode="bilinear"), torch.nn.CircularPad2d(3)])
+def test_resampling_in_many_bands(layer, form):
+    x = torch.randn(2, 70, 90, 61).to(memory_format=form).requires_grad_()
+    assert_all_near(run(tb.convert(copy.deepcopy(layer)), x, ours=True), run(layer, x, ours=False))
+
+
+@pytest.mark.parametrize("groups", [1, 20])
+def test_bfloat16_convolution_rounds_only_its_results(groups):
+    layer, x = (
+        torch.nn.Conv2d(20, 20, 3, groups=groups).bfloat16(),
+        torch.randn(3, 20, 9, 9).bfloat16().requires_grad_(),
+    )
+    got = run(tb.convert(layer), x, ours=True)
+    assert_all_near(got, run(tb.revert(layer).double(), x.double(), ours=False), 2**-8)

@@ -12,7 +12,7 @@ from tests.helpers import Call, assert_all_near, python, run
 
 
 def model():
-    """Reaches every hand-written kernel, with sizes that fill no vector."""
+    """Reaches the kernels that build on vector widths, with sizes that fill no vector."""
 
     def forward(m, x):
         sequence = m.images(x).flatten(2).transpose(1, 2)
@@ -20,7 +20,9 @@ def model():
 
     torch.manual_seed(0)
     convolutions = nn.Conv2d(3, 19, 3, padding=1), nn.Conv2d(19, 19, 3, 2, groups=19), nn.Conv2d(19, 70, 2)
-    images = nn.Sequential(*convolutions, nn.Tanh(), nn.MaxPool2d(2, 1), nn.AvgPool2d(2))
+    images = nn.Sequential(
+        *convolutions, nn.GroupNorm(5, 70), nn.Softmax(1), nn.Tanh(), nn.MaxPool2d(2, 1), nn.AvgPool2d(2)
+    )
     return Call(forward, images=images, attention=nn.MultiheadAttention(70, 2, batch_first=True), lstm=nn.LSTM(70, 21))
 
 
@@ -40,14 +42,14 @@ def check_thread_counts():
 
 
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs an x86 processor")
-def test_avx2_alone_with_bounds_checks_and_any_thread_count():
+def test_avx2_alone_as_users_compile_it_with_any_thread_count():
     python(
         "-c",
         "from tests.test_processes import *; from torch_backprop.kernels import simd;"
         "assert not simd.AVX512; check_thread_counts()",
         NUMBA_CPU_NAME="haswell",
         NUMBA_CPU_FEATURES="+avx2,+fma",
-        NUMBA_BOUNDSCHECK="1",
+        NUMBA_BOUNDSCHECK="0",
         TORCH_BACKPROP_KERNELS="always",
     )
 

@@ -68,3 +68,19 @@ def test_nothing_is_kept_after_backward(fails):
     else:
         loss.backward()
     assert storages[0].expired()
+
+
+def test_residual_gradients_add_up_in_place_without_touching_each_other():
+    def gradients(functional):
+        torch.manual_seed(0)
+        a, b = (torch.randn(4 * ELEMENTS, requires_grad=True) for _ in range(2))
+        skip = a * 3
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            functional.relu(getattr(functional, "add", torch.add)(skip.sin(), skip)).sum().backward()
+        functional.relu(getattr(functional, "add", torch.add)(b, copy := b.detach().requires_grad_())).sum().backward()
+        b.grad.mul_(2)
+        return [a.grad, b.grad, copy.grad], {event.key: event.count for event in profile.key_averages()}
+
+    (got, counts), (want, _) = gradients(tb.nn.functional), gradients(torch.nn.functional)
+    assert all(map(torch.equal, got, want))
+    assert counts["aten::add_"] == 1

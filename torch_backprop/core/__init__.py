@@ -4,8 +4,9 @@ from torch_backprop.core.application import apply
 from torch_backprop.core.function import Context, Function, destination
 from torch_backprop.core.layout import arranged, in_its_format, in_order, memory_format, zeros_for
 from torch_backprop.core.packing import save_packed, saved_packed
-from torch_backprop.core.paths import differentiating, readable, without_history
+from torch_backprop.core.paths import differentiating, readable, remembered, without_history
 from torch_backprop.core.private import reshaped
+from torch_backprop.core.recycling import apart
 from torch_backprop.core.routing import route, routed, unrouted
 from torch_backprop.core.twins import Autocast, autocasting, twin, twin_of, with_autocast
 from torch_backprop.core.variants import widen
@@ -14,6 +15,7 @@ __all__ = [
     "Autocast",
     "Context",
     "Function",
+    "apart",
     "apply",
     "arranged",
     "autocasting",
@@ -23,6 +25,7 @@ __all__ = [
     "in_order",
     "memory_format",
     "readable",
+    "remembered",
     "reshaped",
     "route",
     "routed",

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_backprop.core import private
+from torch_backprop.core.paths import remembered
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -69,14 +70,19 @@ def extent(tensor: Tensor) -> int:
 
 def memory_format(tensor: Tensor) -> torch.memory_format:
     """The format that PyTorch's convolutions and pools read off a tensor's strides and give to their result."""
-    shape, strides, dims = tensor.shape, tensor.stride(), tensor.dim()
+    return _memory_format(tensor.shape, tensor.stride())
+
+
+@remembered
+def _memory_format(shape: Sequence[int], strides: Sequence[int]) -> torch.memory_format:
+    dims = len(shape)
     if dims not in _CHANNELS_LAST or strides[1] == 0 or 0 in shape:
         return torch.contiguous_format
-    extent = 0
+    spanned = 0
     for dim in (1, *range(dims - 1, 1, -1), 0):
-        if strides[dim] < extent or (dim == 0 and extent == strides[1]):
+        if strides[dim] < spanned or (dim == 0 and spanned == strides[1]):
             return torch.contiguous_format
-        extent = strides[dim] * shape[dim]
+        spanned = strides[dim] * shape[dim]
     return _CHANNELS_LAST[dims]
 
 

@@ -2,12 +2,17 @@
 
 import functools
 import os
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
 from torch_backprop.core import private
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 _POLICY = "TORCH_BACKPROP_KERNELS"
 _policy_as_set = private.environment_reader(_POLICY)
@@ -98,3 +103,19 @@ def without_history(x: Tensor) -> Tensor:
     Exporters drop a custom backward and differentiate `forward` instead, so they get to see the dependence.
     """
     return x if is_compiling() or private.tracer_active() else x.detach()
+
+
+def remembered(function: Callable[P, R]) -> Callable[P, R]:
+    """Cache a pure function of shapes and options. Tracers, whose sizes may be symbols, and lists go past the cache."""
+    cached = functools.lru_cache(maxsize=1024, typed=True)(function)
+
+    @functools.wraps(function)
+    def lookup(*args: P.args, **kwargs: P.kwargs) -> R:
+        if not is_compiling():
+            try:
+                return cached(*args, **kwargs)  # type: ignore[arg-type]
+            except TypeError:  # unhashable
+                pass
+        return function(*args, **kwargs)
+
+    return lookup

@@ -11,11 +11,13 @@ import threading
 import weakref
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor, UntypedStorage
 
-from torch_backprop.core import ledger, private
+from torch_backprop.core import ledger, paths, private
 
 SMALLEST_BYTES = 1 << 20
+_WORTH_SPLITTING = 4 << 20
 _SLACK = 32
 _OURS = "torch_backprop_recyclable"  # an attribute of the storages that kernels allocate
 
@@ -109,3 +111,17 @@ def offer(tensor: Tensor) -> None:
     """A saved tensor is about to be used up. If a kernel allocated it, backward may have its memory next."""
     if hasattr(storage := tensor.untyped_storage(), _OURS) and (found := current_bin()):
         found.add(storage)
+
+
+def apart(dy: Tensor) -> tuple[Tensor, Tensor]:
+    """One gradient for two inputs, each of which autograd may add to in place once the other is done with it.
+
+    It refuses to for a storage that Python has seen, as every recycled one is, and would fault in a third.
+    """
+    if not paths.eager() or torch.is_grad_enabled() or dy.nbytes < _WORTH_SPLITTING or not paths.plain(dy):
+        return dy, dy
+    found, handle = current_bin(), private.storage_handle(dy.untyped_storage())
+    if found is None or handle not in found.sizes:
+        return dy, dy
+    found.remove(handle)
+    return private.lazy_clone(dy), private.lazy_clone(dy)

@@ -31,7 +31,7 @@ class Dispatcher:
                 addresses.append(kernel_address(arg))
                 if not addresses[-1]:
                     return NotImplemented
-                signature += arg.shape, arg.stride(), arg.dtype  # type: ignore[arg-type]
+                signature += arg.shape, arg.stride(), arg.dtype
             else:
                 signature.append(arg)
         key = tuple(signature)

@@ -62,7 +62,7 @@ def run(formula: Callable[..., Any], args: tuple[Any, ...], reduction: Any, out:
             signatures.append(_NUMBERS[kind])
             words.append(float_word(arg) if kind is float else arg)
         elif kind is Packed:
-            signatures.append((BITS, *arg.layout, arg.bits))
+            signatures.append((BITS, arg.layout.shape, arg.layout.strides, arg.bits))
             words.append(arg.data.data_ptr())
         elif isinstance(tensor := arg.like if kind is Positions else arg, Tensor) and (at := kernel_address(tensor)):
             signatures.append((POSITIONS if kind is Positions else MOVING, tensor.shape, tensor.stride(), tensor.dtype))

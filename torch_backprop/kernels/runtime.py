@@ -9,10 +9,11 @@ import array
 import copy
 import functools
 import hashlib
+import inspect
 import itertools
 import logging
 import struct
-import types as python_types
+import textwrap
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -40,7 +41,7 @@ _ELEMENTS = {
     torch.int64: types.int64,
 }
 _WORD = ir.IntType(64)
-_TAKEN, _FINISHED, _DECLINED, _PARTS, _ARGUMENTS = range(5)  # the words that a launch hands to its threads
+_TAKEN, _FINISHED, _DECLINED, _PARTS, _BODY, _ARGUMENTS = range(6)  # the words that a launch hands to its threads
 
 
 class Scratch(NamedTuple):
@@ -79,7 +80,7 @@ class _Encoding:
     """A kernel's arguments as 64-bit words. A tensor arrives in the kernel as a flat array of its memory."""
 
     def __init__(self, parts: int, arguments: tuple[Any, ...]) -> None:
-        self.words = [0, 0, 0, parts]
+        self.words = [0, 0, 0, parts, 0]
         self.blanks: list[int] = []  # words that each launch fills in
         self.addresses: list[int] = []  # words that point to tensors
         self.scratch: list[tuple[int, int]] = []  # (word, offset into the launch's scratch memory)
@@ -120,11 +121,11 @@ def _numba_type(description: Any) -> Any:
     return types.int64 if description is int else types.float32
 
 
-def _decoder(arguments: Any) -> Any:
-    """The inverse of `_encode`, for arguments of this Numba type."""
+def _caller(body: Any) -> Any:
+    """Decodes the arguments, and calls a body of this signature by its address. Linking would compile it again."""
 
     @intrinsic
-    def decode(typer: Any, words: Any, part: Any) -> Any:
+    def call(typer: Any, words: Any, part: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             start = builder.inttoptr(args[0], _WORD.as_pointer())
             words = (builder.load(builder.gep(start, [simd.index(slot)])) for slot in itertools.count(_ARGUMENTS))
@@ -142,11 +143,18 @@ def _decoder(arguments: Any) -> Any:
                 context.populate_array(result, data=data, shape=[length], strides=[size], itemsize=size, meminfo=None)
                 return result._getvalue()
 
-            return read(arguments)
+            parts, address = (builder.load(builder.gep(start, [simd.index(slot)])) for slot in (_PARTS, _BODY))
+            kind = context.call_conv.get_function_type(body.return_type, body.args)
+            values = [args[1], parts, *map(read, body.args[2:])]
+            function = builder.inttoptr(address, kind.as_pointer())
+            status, declined = context.call_conv.call_function(builder, function, body.return_type, body.args, values)
+            with builder.if_then(status.is_error):
+                context.call_conv.return_status_propagate(builder, status)
+            return declined if body.return_type == types.boolean else context.get_constant(types.boolean, False)
 
-        return arguments(types.int64, types.int64), generate
+        return types.boolean(types.int64, types.int64), generate
 
-    return decode
+    return call
 
 
 @functools.cache
@@ -168,7 +176,7 @@ def _fetch_and_add(typer: Any, words: Any, slot: Any, amount: Any) -> Any:
 def _entry(words: int) -> None:
     parts, part = _fetch_and_add(words, _PARTS, 0), _fetch_and_add(words, _TAKEN, 1)
     while part < parts:
-        if BODY(part, parts, *DECODE(words, part)):  # type: ignore[name-defined]  # noqa: F821 (bound by `_compile`)
+        if CALL_BODY(words, part):  # type: ignore[name-defined]  # noqa: F821 (bound by `_compile`)
             _fetch_and_add(words, _DECLINED, 1)
         _fetch_and_add(words, _FINISHED, 1)
         part = _fetch_and_add(words, _TAKEN, 1)
@@ -186,15 +194,27 @@ class _Announcer(event.Listener):
         pass
 
 
-def _compile(body: Any, identity: str, description: Any) -> Any:
-    arguments = _numba_type(description)
+def _without_closure(body: Any) -> Any:
+    """The same function with those variables as globals. Numba would put them in its cache key, and never match it."""
+    if body.__closure__ is None:
+        return body
+    lines, first = inspect.getsourcelines(body)
+    names = {**body.__globals__, **inspect.getclosurevars(body).nonlocals}
+    exec(compile("\n" * (first - 1) + textwrap.dedent("".join(lines)), body.__code__.co_filename, "exec"), names)
+    return names[body.__name__]
+
+
+def _compile(body: Any, identity: str, description: Any) -> tuple[Any, int, Any]:
+    """The function that threads enter, the body's address, and what keeps that alive."""
+    arguments = (types.int64, types.int64, *_numba_type(description))
     key = f"{_sources_digest()} {identity} {arguments} {numba.config.BOUNDSCHECK} {simd.AVX512}"
-    names = {**globals(), "BODY": body, "DECODE": _decoder(arguments)}
-    entry = python_types.FunctionType(_entry.__code__, names)
-    # Numba names the cache file and the symbol after this.
-    entry.__qualname__ = f"{body.__name__}_{hashlib.sha256(key.encode()).hexdigest()[:20]}"
+    digest = hashlib.sha256(key.encode()).hexdigest()[:20]
     with event.install_listener("numba:compile", _Announcer()):
-        return numba.cfunc("void(int64)", cache=True, _nrt=False)(entry)
+        compiled = numba.njit(arguments, cache=True, **simd.OPTIONS)(simd.renamed(_without_closure(body), digest))
+        result = compiled.overloads[arguments]
+        entry = simd.renamed(_entry, digest, {"CALL_BODY": _caller(result.signature)})
+        address = result.library.get_pointer_to_function(result.fndesc.llvm_func_name)
+        return numba.cfunc("void(int64)", cache=True, _nrt=False)(entry), address, compiled
 
 
 class Launch:
@@ -240,7 +260,7 @@ class Kernel:
 
     def __init__(self, body: Callable[..., Any], name: str = "", identity: str = "") -> None:
         self.name = name or f"{body.__module__.rpartition('.')[2]}.{body.__name__.lstrip('_')}"
-        self.body = simd.inlined(body)
+        self.body = body
         self.identity = f"{body.__module__}.{body.__qualname__} {identity}"
         self._compiled: dict[Any, Any] = {}
 
@@ -248,7 +268,8 @@ class Kernel:
         encoding = _Encoding(parts, arguments)
         if encoding.description not in self._compiled:
             self._compiled.setdefault(encoding.description, _compile(self.body, self.identity, encoding.description))
-        return Launch(self.name, self._compiled[encoding.description], encoding)
+        entry, encoding.words[_BODY], _ = self._compiled[encoding.description]
+        return Launch(self.name, entry, encoding)
 
     def __call__(self, parts: int, *arguments: Any) -> bool:
         """False if it declined."""

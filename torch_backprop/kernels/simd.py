@@ -15,7 +15,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import intrinsic, lower_builtin, models, register_jitable, register_model, type_callable
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -26,8 +26,8 @@ else:
     Array = Vector = object
 
 LANES = 16
-NONE = numpy.int64(0)  # a bare 0 would make Numba compile the function that it is passed to once more
-ZERO, ONE = numpy.float32(0), numpy.float32(1)  # a bare 0.0 would make its expression float64
+ZERO: Any = numpy.float32(0)  # a bare 0.0 would make its expression float64
+ONE: Any = numpy.float32(1)
 BFLOAT16 = types.uint16  # Numba has no such type, and no kernel needs unsigned 16-bit arrays
 _FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 AVX512, AMX = "+avx512f" in _FEATURES, "+amx-bf16" in _FEATURES
@@ -36,16 +36,22 @@ _INDEX, _INT, _FLOAT = ir.IntType(64), ir.IntType(32), ir.FloatType()
 _SUFFIXES = {"float": "f32", "double": "f64"}
 
 
+OPTIONS = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy", "_nrt": False}
+
+
+def renamed(function: Any, suffix: str, names: dict[str, Any] | None = None) -> Any:
+    """A copy with another name, after which Numba names its symbol and its cache file."""
+    namespace = function.__globals__ if names is None else function.__globals__ | names
+    copy = FunctionType(function.__code__, namespace, function.__name__, function.__defaults__, function.__closure__)
+    copy.__qualname__ = f"{function.__name__}_{suffix}"
+    return copy
+
+
 def device_function(function: F, inline: bool = False) -> F:
     """Compile a function that only kernels call. It cannot allocate, which spares it all reference counting."""
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy", "_nrt": False}
-    # Numba names a symbol after the function and a counter. Closures share a name, and cached kernels come from other
-    # processes with other counts, so the linker could take one function for another.
-    unique = FunctionType(
-        function.__code__, function.__globals__, function.__name__, function.__defaults__, function.__closure__
-    )
-    unique.__qualname__ = f"{function.__name__}_{uuid.uuid4().hex[:12]}"
-    return numba.njit(unique, forceinline=inline, **options)
+    # Numba adds a counter to the name. Closures share a name, and cached kernels come from other processes with other
+    # counts, so the linker could take one function for another.
+    return register_jitable(forceinline=inline, **OPTIONS)(renamed(function, uuid.uuid4().hex[:12]))
 
 
 def inlined(function: F) -> F:

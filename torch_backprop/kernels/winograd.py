@@ -36,7 +36,8 @@ def suits(weight_shape: Any, output_shape: Any, geometry: Any) -> bool:
     wide_inputs, wide_outputs = (math.ceil(channels / LANES) * LANES for channels in (inputs, outputs))
     each_tile = 1.15 * inputs * wide_outputs + 12 * (wide_inputs + wide_outputs)
     cost = math.prod(_tiles(count, height, width, taps)) * each_tile + 12 * inputs * wide_outputs
-    return paths.forced() or cost < count * height * width * taps**2 * inputs * (outputs + 16) / 30
+    direct_cost = count * height * width * taps**2 * inputs * (outputs + 16) / 30
+    return paths.forced() or (inputs >= LANES // 2 and cost < direct_cost)
 
 
 def _schedule(y: Images, inputs: int, taps: int, summing: bool) -> tuple[Schedule, int]:
@@ -85,7 +86,7 @@ def convolve_transposed(dy: Images, weight: Tensor, bias: Tensor, geometry: Any,
 
 def weight_gradient(dy: Images, x: Images, shape: tuple[int, ...], geometry: Any) -> Tensor:
     plan, chunk = _schedule(dy, x.channels, shape[2], summing=True)
-    pieces = memory.dense(plan.groups * shape[0], *shape[1:])
+    pieces = memory.dense(plan.groups * shape[0], *shape[1:], dtype=x.data.dtype if plan.groups == 1 else torch.float32)
     finished = _run(
         kernels(shape[2])[1], plan, chunk, x.channels, shape[2], x, dy, filters_of(pieces), geometry.padding
     )

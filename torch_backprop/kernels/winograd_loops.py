@@ -187,9 +187,7 @@ def kernels(taps: int) -> tuple[Kernel, Kernel]:
     ) -> bool:
         for job in range(*share(plan.slices * plan.groups, part, parts)):
             start, stop, _, first, last = task_at(plan, job, y.channels)
-            if not (
-                chunk or read_filters(weight, flip != 0, start, stop, simd.NONE, x.channels, panel, tally, filters)
-            ):
+            if not (chunk or read_filters(weight, flip != 0, start, stop, 0, x.channels, panel, tally, filters)):
                 return True
             for number in range(first, last):
                 block = block_at(plan, number)
@@ -248,7 +246,7 @@ def kernels(taps: int) -> tuple[Kernel, Kernel]:
                             dweight, offset + channel, offset + end, top, bottom, panel, sums
                         ):
                             return True
-            if not (chunk or write_filters(dweight, offset + start, offset + stop, simd.NONE, x.channels, panel, sums)):
+            if not (chunk or write_filters(dweight, offset + start, offset + stop, 0, x.channels, panel, sums)):
                 return True
         return False
 

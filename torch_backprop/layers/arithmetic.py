@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from torch_backprop.core import Context, Function, apply, destination, twin
+from torch_backprop.core import Context, Function, apart, apply, destination, twin
+from torch_backprop.kernels import pointwise
 from torch_backprop.layers.arguments import expands_to
 from torch_backprop.layers.sums import unbroadcast
 
@@ -27,7 +28,19 @@ class AddFunction(Function):
         needs_da, needs_db, _ = ctx.needs_input_grad
         da = unbroadcast(dy, ctx.a_shape) if needs_da else None
         db = unbroadcast(dy if ctx.alpha == 1 else dy * ctx.alpha, ctx.b_shape) if needs_db else None
-        return da, db, None
+        return *(apart(dy) if da is db is dy else (da, db)), None
+
+
+@pointwise
+def times(dy: Tensor, other: Tensor | float) -> Tensor:
+    return dy * other
+
+
+def product_gradient(dy: Tensor, other: Tensor | float, shape: tuple[int, ...]) -> Tensor:
+    """dy times the other factor, summed wherever this one was broadcast."""
+    extra = dy.dim() - len(shape)
+    dims = [dim for dim in range(dy.dim()) if dim < extra or shape[dim - extra] != dy.shape[dim]]
+    return times.sum(dy, other, dims=dims).reshape(shape) if dims else times(dy, other)
 
 
 class MultiplyFunction(Function):
@@ -46,8 +59,8 @@ class MultiplyFunction(Function):
     def backward(ctx: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
         a, b = ctx.saved_tensors
         needs_da, needs_db = ctx.needs_input_grad
-        da = unbroadcast(dy * (ctx.factor if b is None else b), ctx.a_shape) if needs_da else None
-        return da, unbroadcast(dy * a, ctx.b_shape) if needs_db else None
+        da = product_gradient(dy, ctx.factor if b is None else b, ctx.a_shape) if needs_da else None
+        return da, product_gradient(dy, a, ctx.b_shape) if needs_db else None
 
 
 def _is_operand(value: object) -> bool:

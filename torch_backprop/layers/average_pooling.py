@@ -80,7 +80,7 @@ def _avg_pool(dims: int, stock: Callable[..., Tensor], autocast: Autocast = Auto
         count_include_pad: bool = True,
         divisor_override: int | None = None,
     ) -> Tensor:
-        windows = sliding_windows(input, dims, kernel_size, stride, padding, 1, ceil_mode)
+        windows = sliding_windows(input.shape, dims, kernel_size, stride, padding, 1, ceil_mode)
         if windows is None or (dims == 3 and any(axis.size < axis.taps for axis in windows.axes)):
             return NotImplemented
         if divisor_override is not None and not (dims > 1 and is_integer(divisor_override) and divisor_override):
@@ -98,7 +98,7 @@ def _adaptive_avg_pool(
     dims: int, stock: Callable[..., Tensor], autocast: Autocast = Autocast.KEEP
 ) -> Callable[..., Tensor]:
     def adaptive_avg_pool(input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
-        windows = adaptive_windows(input, dims, output_size)
+        windows = adaptive_windows(input.shape, dims, output_size)
         if windows is None:
             return NotImplemented
         if max(windows.counts) == 1:

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_backprop.core import Autocast, Context, Function, apply, private, twin
+from torch_backprop.core import Autocast, Context, Function, apply, private, remembered, twin
 from torch_backprop.kernels import accelerated
 from torch_backprop.layers.arguments import alike, is_integer, per_dimension
 from torch_backprop.layers.padding import pad
@@ -99,6 +99,24 @@ class ConvFunction(Function):
         return dx, dweight, bias_gradient(dy) if needs_dbias else None, None
 
 
+@remembered
+def geometry_of(
+    x_shape: Any, weight_shape: Any, stride: Any, padding: Any, dilation: Any, groups: Any
+) -> Geometry | None:
+    """None if these do not make a convolution."""
+    dims = len(weight_shape) - 2
+    stride, padding, dilation = (
+        per_dimension(stride, dims, 1),
+        per_dimension(padding, dims, 0),
+        per_dimension(dilation, dims, 1),
+    )
+    if not (stride and padding and dilation and is_integer(groups) and groups > 0 and 0 not in weight_shape):
+        return None
+    geometry = Geometry(stride, padding, dilation, groups)
+    channels_fit = weight_shape[0] % groups == 0 and x_shape[1] == weight_shape[1] * groups
+    return geometry if channels_fit and min(geometry.travel(x_shape, weight_shape)) >= 0 else None
+
+
 def _conv(dims: int, stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def conv(
         input: Tensor,
@@ -110,20 +128,17 @@ def _conv(dims: int, stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
         groups: int = 1,
     ) -> Tensor:
         x = input.unsqueeze(0) if input.dim() == dims + 1 else input
-        stride, dilation = per_dimension(stride, dims, 1), per_dimension(dilation, dims, 1)
-        if not (stride and dilation and alike(x, weight, bias) and x.dim() == weight.dim() == dims + 2):
+        if not (alike(x, weight, bias) and weight is not None and x.dim() == weight.dim() == dims + 2):
             return NotImplemented
-        if not (is_integer(groups) and groups > 0 and weight.numel() and weight.shape[0] % groups == 0):
-            return NotImplemented
-        if x.shape[1] != weight.shape[1] * groups or (bias is not None and bias.shape != weight.shape[:1]):
-            return NotImplemented
-        if padding == "same" and max(stride) == 1:
-            reach = [gap * (taps - 1) for gap, taps in zip(dilation, weight.shape[2:], strict=True)]
+        if padding == "same" and per_dimension(stride, dims, 1) == (1,) * dims and per_dimension(dilation, dims, 1):
+            reach = [
+                gap * (taps - 1) for gap, taps in zip(per_dimension(dilation, dims, 1), weight.shape[2:], strict=True)
+            ]
             padding = [total // 2 for total in reach]
             if any(total % 2 for total in reach):  # an even filter needs one more cell at the end
                 x = pad(x, [side for total in reversed(reach) for side in (0, total % 2)])
-        geometry = Geometry(stride, per_dimension(0 if padding == "valid" else padding, dims, 0), dilation, groups)
-        if not geometry.padding or min(geometry.travel(x.shape, weight.shape)) < 0:
+        geometry = geometry_of(x.shape, weight.shape, stride, 0 if padding == "valid" else padding, dilation, groups)
+        if geometry is None or (bias is not None and bias.shape != weight.shape[:1]):
             return NotImplemented
         y = apply(ConvFunction, x, weight, bias, geometry)
         return y.squeeze(0) if input.dim() == dims + 1 else y

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torch_backprop.core import Context, Function, apply, readable, reshaped, twin, widen, zeros_for
+from torch_backprop.kernels import accelerated
 from torch_backprop.layers.arguments import alike, is_integer, within
 
 _INDICES = (torch.int64, torch.int32)
@@ -105,6 +106,24 @@ def bag_sizes(bags: Tensor, count: int) -> Tensor:
     return sum_by_bag(torch.ones_like(bags), bags, count).clamp(min=1).unsqueeze(1)
 
 
+@accelerated
+def bag_totals(weight: Tensor, ids: Tensor, starts: Tensor, factors: Any, mean: bool, table: Table) -> Tensor:
+    bags, looked_up = bag_of_each(ids, starts, table), widen(weight.index_select(0, ids))
+    y = sum_by_bag(looked_up if factors is None else looked_up * factors.unsqueeze(1), bags, len(starts))
+    return (y / bag_sizes(bags, len(starts)) if mean else y)[:-1].to(weight.dtype, copy=True)
+
+
+def for_each_id(dy: Tensor, ids: Tensor, starts: Tensor, mean: bool, table: Table) -> Tensor:
+    bags, dy = bag_of_each(ids, starts, table), torch.constant_pad_nd(dy, (0, 0, 0, 1))
+    return (dy / bag_sizes(bags, len(starts)) if mean else dy).index_select(0, bags)
+
+
+@accelerated
+def bag_totals_backward(dy: Tensor, ids: Tensor, starts: Tensor, factors: Any, mean: bool, table: Table) -> Tensor:
+    drows = for_each_id(dy, ids, starts, mean, table)
+    return table_gradient(drows if factors is None else drows * factors.unsqueeze(1), ids, table)
+
+
 class EmbeddingBagFunction(Function):
     """y is the sum or mean of each bag's rows, each times its own factor if there are `factors`.
 
@@ -118,19 +137,17 @@ class EmbeddingBagFunction(Function):
     ) -> Tensor:
         ctx.save_for_backward(weight if ctx.needs_input_grad[3] else None, ids, starts, factors)
         ctx.mean, ctx.table = mean, table
-        bags, looked_up = bag_of_each(ids, starts, table), widen(weight.index_select(0, ids))
-        y = sum_by_bag(looked_up if factors is None else looked_up * factors.unsqueeze(1), bags, len(starts))
-        return (y / bag_sizes(bags, len(starts)) if mean else y)[:-1].to(weight.dtype, copy=True)
+        return bag_totals(weight, ids, starts, factors, mean, table)
 
     @staticmethod
     def backward(ctx: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
         weight, ids, starts, factors = ctx.saved_tensors
         needs_dweight, _, _, needs_dfactors = ctx.needs_input_grad[:4]
-        bags, dy = bag_of_each(ids, starts, ctx.table), torch.constant_pad_nd(dy, (0, 0, 0, 1))
-        drows = (dy / bag_sizes(bags, len(starts)) if ctx.mean else dy).index_select(0, bags)
-        dfactors = (drows * weight.index_select(0, ids)).sum(1) if needs_dfactors else None
-        drows = drows if factors is None else drows * factors.unsqueeze(1)
-        return table_gradient(drows, ids, ctx.table) if needs_dweight else None, None, None, dfactors, None, None
+        dweight = bag_totals_backward(dy, ids, starts, factors, ctx.mean, ctx.table) if needs_dweight else None
+        if not needs_dfactors:
+            return dweight, None, None, None, None, None
+        dfactors = (for_each_id(dy, ids, starts, ctx.mean, ctx.table) * weight.index_select(0, ids)).sum(1)
+        return dweight, None, None, dfactors, None, None
 
 
 class EmbeddingBagMaxFunction(Function):

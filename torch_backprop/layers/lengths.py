@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torch_backprop.core import Autocast, Context, Function, apply, twin, with_autocast
+from torch_backprop.kernels import pointwise
 from torch_backprop.layers.arguments import is_dim, is_integer
 
 
@@ -28,6 +29,16 @@ def length_gradient(x: Tensor, size: Tensor, p: float, dims: tuple[int, ...]) ->
     return ratio if p == 2 else x.sign() * torch.where(x == 0, 1.0, ratio.abs()) ** (p - 1)
 
 
+@pointwise
+def squared_gap(a: Tensor, b: Tensor, eps: float) -> Tensor:
+    return (a - b + eps) * (a - b + eps)
+
+
+@pointwise
+def scaled_gap(a: Tensor, b: Tensor, eps: float, scale: Tensor) -> Tensor:
+    return (a - b + eps) * scale
+
+
 class DistanceFunction(Function):
     """y = |a - b + eps| along the last dimension, in the p-norm. da = dy d|.|, and db = -da. Saves a and b."""
 
@@ -37,11 +48,18 @@ class DistanceFunction(Function):
     def forward(ctx: Context, a: Tensor, b: Tensor, p: float, eps: float) -> Tensor:
         ctx.save_for_backward(a, b)
         ctx.p, ctx.eps = p, eps
+        if p == 2:
+            return squared_gap.sum(a, b, eps, dims=(a.dim() - 1,), keepdim=False).sqrt()
         return torch.linalg.vector_norm(a - b + eps, p, -1)
 
     @staticmethod
     def backward(ctx: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
         a, b = ctx.saved_tensors
+        if ctx.p == 2:  # the usual case, with no temporary as large as a
+            squared = squared_gap.sum(a, b, ctx.eps, dims=(a.dim() - 1,))
+            scale = dy.unsqueeze(-1) * torch.where(squared == 0, 1.0, squared).rsqrt()
+            db = scaled_gap(a, b, ctx.eps, -scale) if ctx.needs_input_grad[1] else None
+            return scaled_gap(a, b, ctx.eps, scale) if ctx.needs_input_grad[0] else None, db, None, None
         gap = a - b + ctx.eps
         da = dy.unsqueeze(-1) * length_gradient(gap, length(gap, ctx.p, (-1,)), ctx.p, (-1,))
         return da, -da if ctx.needs_input_grad[1] else None, None, None

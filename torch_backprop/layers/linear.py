@@ -18,7 +18,7 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def rows(x: Tensor) -> Tensor:
-    return x.reshape(-1, x.shape[-1])
+    return x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
 
 
 class LinearFunction(Function):
@@ -45,7 +45,8 @@ class LinearFunction(Function):
         batch, dy = dy.shape[:-1], rows(dy)
         dweight = product(dy.T, rows(x)) if needs_dweight else None
         del x  # it may have been replayed, and dx needs as much room
-        dx = product(dy, weight).view(*batch, weight.shape[1]) if needs_dx else None
+        dx = product(dy, weight) if needs_dx else None
+        dx = dx.view(*batch, weight.shape[1]) if dx is not None and len(batch) != 1 else dx
         return dx, dweight, column_sums(dy) if needs_dbias else None
 
 

@@ -83,7 +83,7 @@ def _max_pool(dims: int, stock: Callable[..., Any], autocast: Autocast = Autocas
         ceil_mode: bool = False,
         return_indices: bool = False,
     ) -> Any:
-        windows = sliding_windows(input, dims, kernel_size, stride, padding, dilation, ceil_mode)
+        windows = sliding_windows(input.shape, dims, kernel_size, stride, padding, dilation, ceil_mode)
         if windows is None:
             return NotImplemented
         y = on_batch(lambda x, windows: apply(MaxPoolFunction, x, windows), input, windows)
@@ -119,7 +119,7 @@ class MaxPool3d(nn.MaxPool3d):
 
 def _adaptive_max_pool(dims: int, stock: Callable[..., Any], autocast: Autocast = Autocast.KEEP) -> Callable[..., Any]:
     def adaptive_max_pool(input: Tensor, output_size: int | Sequence[int | None], return_indices: bool = False) -> Any:
-        windows = adaptive_windows(input, dims, output_size)
+        windows = adaptive_windows(input.shape, dims, output_size)
         if windows is None:
             return NotImplemented
         x = input.contiguous() if dims == 3 else input  # PyTorch gives no other layout for these

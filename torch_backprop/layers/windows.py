@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torch_backprop.core import remembered
 from torch_backprop.layers.arguments import per_dimension
 
 Size = int | Sequence[int]
@@ -77,14 +78,15 @@ def windows_of(axes: Sequence[Axis]) -> Windows:
     return Windows(tuple(axes), tuple([axis.size for axis in axes]), tuple([axis.count for axis in axes]), taps, dtype)
 
 
-def sliding_windows(x: Tensor, dims: int, taps: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Any:
+@remembered
+def sliding_windows(shape: Any, dims: int, taps: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Any:
     taps = per_dimension(taps, dims, 1)
     stride = taps if stride is None or stride == () or stride == [] else per_dimension(stride, dims, 1)
     padding, dilation = per_dimension(padding, dims, 0), per_dimension(dilation, dims, 1)
-    if not (taps and stride and padding and dilation and x.dim() - dims in (1, 2)):
+    if not (taps and stride and padding and dilation and len(shape) - dims in (1, 2)):
         return None
     axes = [
-        sliding(*options, ceil_mode) for options in zip(x.shape[-dims:], taps, stride, padding, dilation, strict=True)
+        sliding(*options, ceil_mode) for options in zip(shape[-dims:], taps, stride, padding, dilation, strict=True)
     ]
     # A window whose taps are further apart than the input is long may step right over it.
     valid = all(axis.count > 0 and 2 * axis.padding <= axis.taps and axis.dilation <= axis.size for axis in axes)
@@ -101,10 +103,11 @@ def on_batch(pool: Callable[[Tensor, Windows], Tensor], x: Tensor, windows: Wind
     return pool(x, windows)
 
 
-def adaptive_windows(x: Tensor, dims: int, counts: Any) -> Windows | None:
-    if x.dim() - dims not in (1, 2) or (isinstance(counts, (tuple, list)) and len(counts) != dims):
+@remembered
+def adaptive_windows(shape: Any, dims: int, counts: Any) -> Windows | None:
+    if len(shape) - dims not in (1, 2) or (isinstance(counts, (tuple, list)) and len(counts) != dims):
         return None
-    sizes = x.shape[-dims:]
+    sizes = shape[-dims:]
     if isinstance(counts, (tuple, list)) and dims > 1:
         counts = [size if count is None else count for size, count in zip(sizes, counts, strict=True)]
     counts = per_dimension(counts, dims, 1)

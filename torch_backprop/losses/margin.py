@@ -175,12 +175,23 @@ class MultiMarginLoss(nn.MultiMarginLoss):
         return multi_margin_loss(input, target, self.p, self.margin, self.weight, reduction=self.reduction)
 
 
-def pair_shortfalls(x: Tensor, labels: Tensor) -> Tensor:
-    """(N, labels, C): max(0, 1 - x[label] + x[other]) for each listed label and each class that is not listed."""
+@pointwise
+def pair_shortfall(of_others: Tensor, of_labels: Tensor, is_other: Tensor, is_label: Tensor) -> Tensor:
+    z = 1 - of_labels + of_others
+    return torch.where((is_other * is_label > 0) & (z > 0), z, 0.0)
+
+
+@pointwise
+def pair_is_inside(of_others: Tensor, of_labels: Tensor, is_other: Tensor, is_label: Tensor) -> Tensor:
+    return torch.where((is_other * is_label > 0) & (1 - of_labels + of_others > 0), is_other, 0.0)
+
+
+def pairs(x: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+    """Arguments that broadcast to (N, labels, C): each listed label against each class that is not listed."""
     listed = (labels >= 0).cumprod(1)  # the list ends at the first -1
     others = torch.zeros_like(labels).scatter_add(1, labels * listed, listed) == 0
-    z = 1 - x.gather(1, labels * listed).unsqueeze(2) + x.unsqueeze(1)
-    return torch.where((listed > 0).unsqueeze(2) & others.unsqueeze(1) & (z > 0), z, 0.0)
+    of_others, of_labels = x.unsqueeze(1).expand(-1, x.shape[1], -1), x.gather(1, labels * listed).unsqueeze(2)
+    return of_others, of_labels, others.unsqueeze(1).to(x.dtype), listed.unsqueeze(2).to(x.dtype)
 
 
 def _in_pieces(*tensors: Tensor) -> list[tuple[Tensor, ...]]:
@@ -200,17 +211,17 @@ class MultiLabelMarginFunction(Function):
     def forward(ctx: Context, x: Tensor, labels: Tensor, reduction: str) -> Tensor:
         ctx.save_for_backward(x, labels)
         ctx.reduction = reduction
-        return reduced(
-            torch.cat([pair_shortfalls(*piece).sum((1, 2)) for piece in _in_pieces(x, labels)]) / x.shape[1], reduction
-        )
+        totals = [pair_shortfall.sum(*pairs(*piece), dims=(1, 2), keepdim=False) for piece in _in_pieces(x, labels)]
+        return reduced(torch.cat(totals) / x.shape[1], reduction)
 
     @staticmethod
     def backward(ctx: Context, dloss: Tensor) -> tuple[Tensor | None, ...]:
         x, labels = ctx.saved_tensors
         votes = []
         for scores, listed in _in_pieces(x, labels):
-            inside = pair_shortfalls(scores, listed) > 0
-            votes.append(inside.sum(1).scatter_add(1, listed.clamp(min=0), -inside.sum(2)))
+            arguments = pairs(scores, listed)
+            as_other, as_label = [pair_is_inside.sum(*arguments, dims=(dim,), keepdim=False) for dim in (1, 2)]
+            votes.append(as_other.scatter_add(1, listed.clamp(min=0), -as_label))
         return torch.cat(votes) * unreduced(dloss, ctx.reduction, len(x)).reshape(-1, 1) / x.shape[1], None, None
 
 

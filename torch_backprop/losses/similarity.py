@@ -59,10 +59,21 @@ class HingeEmbeddingLoss(nn.HingeEmbeddingLoss):
         return hinge_embedding_loss(input, target, self.margin, reduction=self.reduction)
 
 
+@pointwise
+def products(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return a * b, a * a, b * b
+
+
+@pointwise
+def mixture(a: Tensor, b: Tensor, of_a: Tensor, of_b: Tensor) -> Tensor:
+    return of_a * a + of_b * b
+
+
 def cosine(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The cosine of the angle along the last dimension, and the two squared lengths."""
-    aa, bb = (a * a).sum(-1) + 1e-12, (b * b).sum(-1) + 1e-12
-    return (a * b).sum(-1) / (aa * bb).sqrt(), aa, bb
+    ab, aa, bb = products.sum(a, b, dims=(a.dim() - 1,), keepdim=False)
+    aa, bb = aa + 1e-12, bb + 1e-12
+    return ab / (aa * bb).sqrt(), aa, bb
 
 
 class CosineEmbeddingFunction(Function):
@@ -89,8 +100,8 @@ class CosineEmbeddingFunction(Function):
         dlosses = unreduced(dloss, ctx.reduction, cos.numel())
         dcos = torch.where(target == 1, -dlosses, torch.where((target == -1) & (cos >= ctx.margin), dlosses, 0.0))
         across = (dcos / (aa * bb).sqrt()).unsqueeze(-1)
-        da = across * b - (dcos * cos / aa).unsqueeze(-1) * a if ctx.needs_input_grad[0] else None
-        db = across * a - (dcos * cos / bb).unsqueeze(-1) * b if ctx.needs_input_grad[1] else None
+        da = mixture(a, b, (-dcos * cos / aa).unsqueeze(-1), across) if ctx.needs_input_grad[0] else None
+        db = mixture(a, b, across, (-dcos * cos / bb).unsqueeze(-1)) if ctx.needs_input_grad[1] else None
         return da, db, None, None, None
 
 
