@@ -1,8 +1,33 @@
 """PyTorch's layers and losses, with hand-coded backward passes."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from torch_backprop import nn
 from torch_backprop.conversion import convert, revert
-from torch_backprop.inspection.summary import summary
+
+if TYPE_CHECKING:
+    from torch_backprop.inspection.checking import assert_gradients, check
+    from torch_backprop.inspection.monitoring import Monitor
+    from torch_backprop.inspection.summary import summary
 
 __version__ = "0.1.0"
-__all__ = ["convert", "nn", "revert", "summary"]
+__all__ = ["Monitor", "assert_gradients", "check", "convert", "nn", "revert", "summary"]
+
+# Loaded on first use, which keeps the import quick.
+_HOMES = {
+    "Monitor": "inspection.monitoring",
+    "assert_gradients": "inspection.checking",
+    "check": "inspection.checking",
+    "summary": "inspection.summary",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -159,6 +159,24 @@ def map_tensors(function: Any, values: Any) -> Any:
     return torch.utils._pytree.tree_map_only(Tensor, function, values)
 
 
+def tensor_leaves(values: Any) -> list[Tensor]:
+    """The tensors that `map_tensors` meets, in its order."""
+    return [leaf for leaf in torch.utils._pytree.tree_leaves(values) if isinstance(leaf, Tensor)]
+
+
+def hook_count(module: torch.nn.Module) -> int:
+    tables = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    return sum(map(len, tables))
+
+
+def has_values(gradient: Tensor) -> bool:
+    """False for the batched gradients of vmap and `is_grads_batched`."""
+    return gradient.layout is not torch.strided or _C._has_storage(gradient)
+
+
+no_function_modes: Callable[[], Any] = _C.DisableTorchFunction
+
+
 # Where a module keeps its own parameters and buffers.
 TENSOR_TABLES = ("_parameters", "_buffers")
 

@@ -1,9 +1,12 @@
 """Running a model without changing it, its inputs or the random generators."""
 
 import contextlib
-from collections.abc import Iterator
+import random
+import threading
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
+import numpy
 import torch
 from torch import Tensor, nn
 
@@ -19,6 +22,26 @@ def tensors_in(values: Any) -> Iterator[Tensor]:
     elif isinstance(values, (tuple, list, dict)):
         for value in values.values() if isinstance(values, dict) else values:
             yield from tensors_in(value)
+
+
+class _Depth(threading.local):
+    value = 0
+
+
+_depth = _Depth()
+
+
+def is_isolated() -> bool:
+    return _depth.value > 0
+
+
+def seed_generators(seed: int, tensors: Iterable[Tensor]) -> None:
+    """Within `isolated`. `torch.manual_seed` would also seed GPUs whose state is not restored."""
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    numpy.random.seed(seed)
+    for index in {tensor.device.index for tensor in tensors if tensor.is_cuda}:
+        torch.cuda.default_generators[index].manual_seed(seed)
 
 
 @contextlib.contextmanager
@@ -42,6 +65,8 @@ def isolated(model: nn.Module, inputs: T) -> Iterator[T]:
 
     before = [(module, dict(vars(module))) for module in model.modules()]
     gpus = {tensor.device.index for tensor in (*model.parameters(), *tensors_in(inputs)) if tensor.is_cuda}
+    states = random.getstate(), numpy.random.get_state()
+    _depth.value += 1
     try:
         for module, attributes in before:
             for name in private.TENSOR_TABLES:
@@ -51,6 +76,9 @@ def isolated(model: nn.Module, inputs: T) -> Iterator[T]:
         with torch.random.fork_rng(devices=sorted(gpus)):
             yield private.map_tensors(copy, inputs)
     finally:
+        _depth.value -= 1
+        random.setstate(states[0])
+        numpy.random.set_state(states[1])
         for module, attributes in before:
             vars(module).clear()
             vars(module).update(attributes)

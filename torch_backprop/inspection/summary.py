@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,13 +11,8 @@ from torch.autograd.graph import Node
 
 from torch_backprop.core import Function, private, replay
 from torch_backprop.core.twins import stock_only
+from torch_backprop.inspection.graph import is_plumbing, new_nodes, op_names
 from torch_backprop.inspection.isolation import isolated, tensors_in
-
-# Graph nodes that only alias, copy or cast. They say nothing about whose mathematics runs.
-_PLUMBING = (
-    *("AccumulateGrad", "View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Permute", "TBackward"),
-    *("Expand", "Slice", "Select", "Split", "Unbind", "AsStrided", "Alias", "Clone", "Copy", "ToCopy"),
-)
 
 
 @dataclass
@@ -110,23 +104,14 @@ class _Survey:
     def _claim(self, module: nn.Module, values: Any, whole_layer: bool) -> None:
         name, tensors = self.names[module], list(tensors_in(values))
         self.events[name] = event = self.events.get(name, 0) + 1
-        nodes = list(self._new_nodes(tensors))
-        working = [node for node in nodes if not _is_plumbing(node)]
+        nodes = new_nodes(tensors, self.seen)
+        working = [node for node in nodes if not is_plumbing(node)]
         if whole_layer or working:
-            kind = type(module).__name__ if whole_layer else ", ".join(dict.fromkeys(map(_op_name, reversed(working))))
+            kind = type(module).__name__ if whole_layer else op_names(working)
             owners = {_owner(node) for node in working}
             backward = owners.pop() if len(owners) == 1 else "mixed" if owners else "view" if nodes else "none"
             shape = tuple(tensors[0].shape) if tensors and not tensors[0].is_nested else None
             self.rows[name, event] = Row(name, kind, shape, backward, self._newly_held(nodes))
-
-    def _new_nodes(self, tensors: Iterable[Tensor]) -> Iterator[Node]:
-        waiting = [tensor.grad_fn for tensor in tensors]
-        while waiting:
-            node = waiting.pop()
-            if node is not None and node not in self.seen:
-                self.seen.add(node)
-                waiting += [parent for parent, _ in node.next_functions]
-                yield node
 
     def _newly_held(self, nodes: list[Node]) -> int:
         tensors = [tensor for node in nodes for tensor in private.stored_tensors(node)]
@@ -149,17 +134,9 @@ def _address(tensor: Tensor) -> int | None:
     return id(tensor.untyped_storage()) if tensor.is_meta else private.storage_address(tensor)
 
 
-def _is_plumbing(node: Node) -> bool:
-    return private.function_of(node) is None and type(node).__name__.startswith(_PLUMBING)
-
-
 def _owner(node: Node) -> str:
     function = private.function_of(node)
     return "PyTorch" if function is None else "ours" if issubclass(function, Function) else "custom"
-
-
-def _op_name(node: Node) -> str:
-    return type(node).__name__.split("Backward")[0].removesuffix("Function")
 
 
 def _survey(model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> dict[tuple[str, int], Row]:

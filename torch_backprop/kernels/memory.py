@@ -33,8 +33,9 @@ def allocate(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtyp
     if recycler is not None and (storage := recycler.take(size, not brief)) is not None:
         return torch.empty(0, dtype=dtype, device=_CPU).set_(storage, 0, shape, strides)
     tensor = torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
-    _ask_for_huge_pages(tensor)
-    if recycler is not None:
+    if recycler is None:  # every call will fault anew. Within a pass that recycles, huge pages measured no faster.
+        _ask_for_huge_pages(tensor)
+    else:
         recycler.add(tensor.untyped_storage())
     return tensor
 
