@@ -59,7 +59,7 @@ def test_the_figures_are_those_of_the_true_gradients(convert, tmp_path, device):
     *gradients, dweight = torch.autograd.grad(outputs[-1].square().mean(), [*outputs[1:], before[0].weight])
     norms = [each.norm().item() for each in gradients]
     alerts, events = watch(model, tmp_path, x)
-    names = ["0 0 (Linear)", "1 1 (ReLU)", "2 2 (Linear)", "3 3 (Tanh)", "4 4 (Linear)"]
+    names = ["0 Linear [0]", "1 ReLU [1]", "2 Linear [2]", "3 Tanh [3]", "4 Linear [4]"]
     assert not alerts
     assert latest(events, "gradient_norm") == pytest.approx(dict(zip(names, norms, strict=True)), 1e-4)
     assert list(latest(events, "gradient_gain").values()) == pytest.approx(
@@ -98,9 +98,9 @@ def test_in_place_edits_and_reused_modules_change_no_result(convert, tmp_path, a
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
     names = list(latest(events, "gradient_norm"))
     assert [name for name in names if "relu" in name or "Add" in name] == [
-        "03 1.relu (ReLU)",
-        "06 1 (Add)",
-        "07 1.relu (ReLU)",
+        "03 ReLU [1.relu]",
+        "06 Add [1]",
+        "07 ReLU [1.relu]",
     ]
     assert [event.step for event in events.Scalars(f"gradient_norm/{names[0]}")] == [0, 2, 4]
 
@@ -233,10 +233,10 @@ def test_healthy_models_raise_no_alert(tmp_path):
 def test_extreme_scales_keep_their_shape(scale, dtype, tmp_path):
     model, x = nn.Linear(50, 50, bias=False, dtype=dtype), (torch.randn(50, 50) * scale).to(dtype)
     alerts, events = watch(model, tmp_path, x, loss=lambda y: y.sum(), lr=0)
-    histogram = events.Histograms("activations/0 (Linear)")[0].histogram_value
+    histogram = events.Histograms("activations/0 Linear")[0].histogram_value
     assert not alerts
     assert sum(count > 0 for count in histogram.bucket) > 20
-    assert 0.3 < latest(events, "activation_std")["0 (Linear)"] / scale < 1
+    assert 0.3 < latest(events, "activation_std")["0 Linear"] / scale < 1
     assert 10 < latest(events, "parameter_gradient_norm")["weight"] / scale < 1000
 
 
@@ -316,8 +316,8 @@ def test_a_real_tensorboard_serves_it_all(tmp_path):
             deadline = time.monotonic() + 60
             while "gradient_flow" not in get("images/tags") and time.monotonic() < deadline:  # it is written last
                 time.sleep(0.2)
-            assert "gradient_norm/1 1 (ReLU)" in json.loads(get("scalars/tags"))["run"]
-            assert "activations/1 1 (ReLU)" in json.loads(get("histograms/tags"))["run"]
+            assert "gradient_norm/1 ReLU [1]" in json.loads(get("scalars/tags"))["run"]
+            assert "activations/1 ReLU [1]" in json.loads(get("histograms/tags"))["run"]
             assert "gradient_flow" in get("images/tags")
             assert "Gain" in get("custom_scalars/layout")
             assert "ReluBackward" in get("graphs/graph?run=run")

@@ -120,7 +120,7 @@ class Examination:
         for slot in self.subject.wanted:
             name, results = self.subject.names[slot], [self._past_kinks(site, slot) for site in sites]
             wrong = [(site, each) for site, each in zip(sites, results, strict=True) if each.verdict == "wrong"]
-            flat = all(each.verdict == "flat" for each in results)
+            flat = results[0].verdict == "flat"
             decided = [each.error for each in results if flat or each.verdict in ("right", "wrong")]
             if wrong:
                 self.report.findings.append(self._finding(slot, wrong))

@@ -1,6 +1,7 @@
 """What the monitor writes to TensorBoard."""
 
 import math
+import re
 import time
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from torch_backprop.inspection.text import as_markdown
 
 _LAYOUT = {
     "Backward": {
-        "Gradient norm at each layer's output": "gradient_norm",
+        "log10 of the gradient norm at each layer": "log10_gradient_norm",
         "Gain: gradient out over gradient in": "gradient_gain",
     },
     "Forward": {
@@ -51,6 +52,9 @@ class Dashboard:
     def layers(self, flows: Sequence[Flow], step: int) -> None:
         for flow in flows:
             figures, values = {"gradient_norm": flow.norm, "gradient_gain": flow.gain, **flow.shares}, flow.layer.output
+            figures["log10_gradient_norm"] = (
+                math.log10(flow.norm) if flow.norm else None
+            )  # or most lines would lie on 0
             if values is not None:
                 figures |= {"activation_mean": values.mean().item(), "activation_std": values.std(correction=0).item()}
             for prefix, value in figures.items():
@@ -81,7 +85,10 @@ class Dashboard:
         """Arrows follow the gradient, and each layer's nodes share a box."""
         from tensorboard.compat.proto import event_pb2, graph_pb2
 
-        boxes, graph = {flow.layer: flow.name.replace("/", "_") for flow in flows}, graph_pb2.GraphDef()
+        boxes, graph = (
+            {flow.layer: re.sub(r"[^\w.]+", "_", flow.name).strip("_") for flow in flows},
+            graph_pb2.GraphDef(),
+        )
         names = {
             key: "/".join([*([boxes[node.layer]] if node.layer in boxes else []), f"{node.op}_{number}"]).replace(
                 " ", "_"
@@ -108,16 +115,16 @@ def _heat_map(names: list[str], columns: Sequence[tuple[int, dict[str, float]]])
     low, high = (math.floor(logs[usable].min()), math.floor(logs[usable].max()) + 1) if usable.any() else (0, 1)
     logs = np.where(usable, logs, np.where(norms == 0, low - 1, math.nan))
 
-    figure = Figure(figsize=(8, 1.8 + 0.16 * min(len(names), _MOST_LABELS)), layout="constrained")
+    figure = Figure(figsize=(6, 1.4 + 0.17 * min(len(names), _MOST_LABELS)), layout="constrained")
     axes, colours = figure.add_subplot(), matplotlib.colormaps["viridis"].with_extremes(under="black", bad="crimson")
     image = axes.imshow(logs, colours, aspect="auto", interpolation="nearest", vmin=low, vmax=high)
     rows, steps = (
         range(0, len(names), math.ceil(len(names) / _MOST_LABELS)),
         range(0, len(columns), math.ceil(len(columns) / 8)),
     )
-    axes.set_yticks(rows, [names[row] for row in rows], fontsize=8, parse_math=False)
+    axes.set_yticks(rows, [names[row] for row in rows], fontsize=9, parse_math=False)
     axes.set_xticks(steps, [str(columns[step][0]) for step in steps])
     axes.set_xlabel("step")
-    axes.set_title("Gradient norm at each layer's output (black: 0, red: not finite)", fontsize=10)
+    axes.set_title("Gradient norm (black: 0, red: not finite)", fontsize=10)
     figure.colorbar(image, ticks=MaxNLocator(integer=True), format="1e{x:.0f}")
     return figure

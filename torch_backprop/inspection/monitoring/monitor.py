@@ -180,7 +180,8 @@ class Monitor:
             return
         flows = []
         for place, layer in enumerate(layers):
-            name = " ".join(filter(None, (f"{place:0{len(str(len(layers) - 1))}}", layer.path, f"({layer.kind})")))
+            # TensorBoard sorts by name, and its multi-line charts draw nothing for a name with parentheses.
+            name = f"{place:0{len(str(len(layers) - 1))}} {layer.kind}" + (f" [{layer.path}]" if layer.path else "")
             flows.append(_flow(layer, name))
         self._board.layers(flows, self.step)
         if not self._has_graph:
