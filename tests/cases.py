@@ -176,6 +176,8 @@ CASES = [
     layer("LogSoftmax", -1, on=ROWS),
     functional("relu_", lambda x: x.clone().relu_(), *IMAGE),
     functional("relu_(view)", lambda x: F.relu(x.clone()[:, 1::2], inplace=True), *IMAGE),
+    functional("sign", torch.sign, *IMAGE),
+    functional("round", torch.round, *WIDE),
     functional("flatten", lambda x: x.transpose(1, 2).flatten(1), *IMAGE),
     functional("pad", lambda x: F.pad(x, (1, -1, 2, 0), value=0.5), *IMAGE),
     functional("add", lambda a, b: torch.add(a, b, alpha=2), normal(3, 1, 5), normal(4, 1)),

@@ -257,7 +257,7 @@ def subclasses(kind):
 def test_every_function_and_module_has_a_case():
     modules = [case.module(True) for case in CASES]
     outputs = [module(*case.inputs()) for module, case in zip(modules, CASES, strict=True)]
-    bases = {"NormFunction", "ResampleFunction"}
+    bases = {"NormFunction", "ResampleFunction", "StepFunction"}
     if not hasattr(torch.nn, "LinearCrossEntropyLoss"):  # it has no twin to compare with, and has a test of its own
         bases.add("LinearCrossEntropyFunction")
     functions = {

@@ -1,6 +1,8 @@
 """`apply`: the one door through which every op runs."""
 
 import functools
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,11 +16,21 @@ from torch_backprop.core.transforms import transformed
 from torch_backprop.core.variants import HALF, Copy, in_place, into, narrow, widen, widened
 
 
+class _Current(threading.local):
+    replace: Callable[..., tuple[type[Function], tuple[Any, ...]]] | None = None
+    """Set while a module with a rule runs: given an op and its arguments, those to apply instead."""
+
+
+current = _Current()
+
+
 def apply(op: type[Function], *args: Any, inplace: bool = False) -> Any:
     """`op.apply(*args)`, with replay, torch.func and half precision. `inplace` writes over the first argument."""
     x = args[0]
     if is_compiling() or private.transforms_active():
         return _apply_to_a_copy(op, args) if inplace else _apply_traced(op, args)
+    if current.replace is not None:
+        op, args = current.replace(op, args)
     half = op.needs_float32 and x.dtype in HALF
     if inplace and (half or not _safe_to_overwrite(x, args[1:])):
         return _apply_to_a_copy(op, args)

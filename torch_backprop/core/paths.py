@@ -1,8 +1,10 @@
 """Which path a call may take. Kernels, bit packing and replay need real memory and nobody tracing the ops."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar
 
 import torch
@@ -34,9 +36,25 @@ def kernel_policy() -> str:
     return (os.environ.get(_POLICY) or "auto").lower() if is_compiling() else _parsed(_policy_as_set())
 
 
+class _Formulas(threading.local):
+    only = False
+
+
+_formulas = _Formulas()
+
+
+@contextlib.contextmanager
+def formulas_only() -> Iterator[None]:
+    before, _formulas.only = _formulas.only, True
+    try:
+        yield
+    finally:
+        _formulas.only = before
+
+
 def eager_policy() -> str:
     """The kernel policy, or "never" where something is watching the ops."""
-    return "never" if is_compiling() or private.watched() else _parsed(_policy_as_set())
+    return "never" if is_compiling() or private.watched() or _formulas.only else _parsed(_policy_as_set())
 
 
 def forced() -> bool:

@@ -80,6 +80,16 @@ def innermost_function_mode() -> object:
     return _C._get_function_stack_at(depth - 1) if depth else None
 
 
+def function_modes() -> list[object]:
+    return [_C._get_function_stack_at(depth) for depth in range(_C._len_torch_function_stack())]
+
+
+def recording_a_graph() -> bool:
+    """Is torch.jit.trace or make_fx turning the ops into a graph, which will have no custom backward in it?"""
+    proxies = _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None
+    return proxies or _C._is_tracing() or bool(_C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH))
+
+
 def inside_function_forward() -> bool:
     """True in the `forward` of an autograd Function, and also in inference mode."""
     return not _C._is_fwd_grad_enabled()
@@ -176,6 +186,8 @@ def has_values(gradient: Tensor) -> bool:
 
 no_function_modes: Callable[[], Any] = _C.DisableTorchFunction
 
+
+BATCH_NORM = torch.nn.modules.batchnorm._BatchNorm
 
 # Where a module keeps its own parameters and buffers.
 TENSOR_TABLES = ("_parameters", "_buffers")

@@ -5,7 +5,7 @@ import inspect
 import math
 import sys
 from collections.abc import Callable, Iterable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -39,15 +39,31 @@ def route(twin: Callable[..., Any], *spellings: Any, only_with_gradients: bool =
     _OURS.add(twin)
 
 
+def is_ours(function: Any) -> bool:
+    return function in _OURS
+
+
+def is_routing() -> bool:
+    return any(isinstance(mode, _Routing) for mode in private.function_modes())
+
+
+def twin_for(function: Any, args: Any, kwargs: dict[str, Any]) -> Callable[..., Any] | None:
+    """Our function for this call of one of PyTorch's, if we have one that takes these arguments."""
+    if function not in _ROUTES:
+        return None
+    twin, keywords, positional, only_with_gradients = _ROUTES[function]
+    wanted = not only_with_gradients or _records_history((*args, *kwargs.values()))
+    return twin if wanted and len(args) <= positional and keywords.issuperset(kwargs) else None
+
+
 class _Routing(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function in _OURS or torch.compiler.is_compiling():
             return function(*args, **kwargs)
-        if (found := _ROUTES.get(function)) is not None:
-            twin, keywords, positional, only_with_gradients = found
-            wanted = not only_with_gradients or _records_history((*args, *kwargs.values()))
-            if wanted and len(args) <= positional and keywords.issuperset(kwargs) and not _rerun_would_miss_us():
+        if function in _ROUTES:
+            twin = twin_for(function, args, kwargs)
+            if twin is not None and not rerun_would_miss(_ROUTED_CODE):
                 return twin(*args, **kwargs)
         elif getattr(function, "__name__", "") == "__get__":
             return function(*args, **kwargs)
@@ -68,8 +84,8 @@ def _records_history(values: Iterable[Any]) -> bool:
 _RERUNNERS = (torch.utils.checkpoint.__file__, torch.autograd.function.__file__)
 
 
-def _rerun_would_miss_us() -> bool:
-    """Is this call inside a checkpoint, with no converted module between the two?
+def rerun_would_miss(entrance: CodeType) -> bool:
+    """Is this call inside a checkpoint, with no call of `entrance`, which enters the mode, between the two?
 
     Backward reruns such code outside the mode, where `F.dropout` would draw another mask. Both passes must take the
     same route, so the first leaves the call to PyTorch. The body of a custom Function counts as a checkpoint.
@@ -77,7 +93,7 @@ def _rerun_would_miss_us() -> bool:
     if not (private.saved_tensor_hooks_installed() or private.inside_function_forward()):
         return False
     frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code is not _ROUTED_CODE:
+    while frame is not None and frame.f_code is not entrance:
         if frame.f_code.co_filename in _RERUNNERS:
             return True
         frame = frame.f_back

@@ -73,6 +73,7 @@ from torch_backprop.layers.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, R
 from torch_backprop.layers.shape import Flatten, PixelShuffle, PixelUnshuffle
 from torch_backprop.layers.sigmoids import LogSigmoid, Sigmoid, Softsign, Tanh
 from torch_backprop.layers.softmax import LogSoftmax, Softmax, Softmin
+from torch_backprop.layers.steps import Round, Sign, Step
 from torch_backprop.layers.transformer import (
     Transformer,
     TransformerDecoder,

@@ -50,6 +50,7 @@ from torch_backprop.layers.recurrent import (
 from torch_backprop.layers.shape import cat, flatten, pixel_shuffle, pixel_unshuffle
 from torch_backprop.layers.sigmoids import logsigmoid, sigmoid, softsign, tanh
 from torch_backprop.layers.softmax import log_softmax, softmax, softmin
+from torch_backprop.layers.steps import round, sign, step
 from torch_backprop.layers.transposed_convolution import conv_transpose1d, conv_transpose2d, conv_transpose3d
 from torch_backprop.losses.binary import (
     binary_cross_entropy,

@@ -1,0 +1,66 @@
+"""An op with its own forward and a rule's backward."""
+
+import contextlib
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from torch_backprop.core import Context, Function, paths
+from torch_backprop.rules.base import Call, Layer, Rule
+
+
+@dataclass
+class Error:
+    """The gradient of the model's output, once backward has begun."""
+
+    value: Tensor | None = None
+
+
+class Site(NamedTuple):
+    rule: Rule
+    layer: Layer
+    number: int
+    error: Error | None
+    as_stock: bool  # kernels round differently, and a stock model's values must stay the same
+
+
+@functools.cache
+def ruled(op: type[Function]) -> type[Function]:
+    """It takes a `Site` as an extra last argument."""
+
+    def forward(ctx: Context, *arguments: Any) -> Any:
+        *args, site = arguments
+        inner = Context(ctx.needs_input_grad[:-1])
+        with paths.formulas_only() if site.as_stock else contextlib.nullcontext():
+            y = op.forward(inner, *args)
+        if not isinstance(y, Tensor):
+            raise TypeError(f"a rule cannot apply to {op.__name__}, which has several outputs")
+        kept = list(inner.saved_tensors)
+        if site.rule.keeps_inputs:
+            kept += [arg for arg in args if isinstance(arg, Tensor) and not any(arg is each for each in kept)]
+        places = {id(tensor): place for place, tensor in enumerate(kept) if tensor is not None}
+        ctx.save_for_backward(*kept)
+        ctx.site, ctx.own, ctx.inner = site, len(inner.saved_tensors), {**vars(inner), "saved_tensors": ()}
+        ctx.args = [(places.get(id(arg)), None) if isinstance(arg, Tensor) else (None, arg) for arg in args]
+        ctx.x_shape = args[0].shape
+        return y
+
+    def backward(ctx: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
+        saved, site, inner = ctx.saved_tensors, ctx.site, Context(())
+        needs = ctx.needs_input_grad[:-1]
+        vars(inner).update(ctx.inner, saved_tensors=saved[: ctx.own], needs_input_grad=needs)
+        args = [arg if place is None else saved[place] for place, arg in ctx.args]
+        call = Call(site.layer, op, site.number, args, inner, site.error and site.error.value, ctx.x_shape)
+        others = tuple(site.rule.parameter_gradients(call, dy)) if any(needs[1:]) else ()
+        dx = site.rule.backward(call, dy) if needs[0] else None
+        return dx, *others, *[None] * (len(args) - len(others))
+
+    members = {
+        "forward": staticmethod(forward),
+        "backward": staticmethod(backward),
+        "overwrites": False,
+        "is_ruled": True,
+    }
+    return type(op.__name__, (op,), {"__module__": __name__, **members})
