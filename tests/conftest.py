@@ -35,3 +35,16 @@ def policy(request, monkeypatch):
 def always(monkeypatch):
     """Kernels, packing and replay run however small the input."""
     monkeypatch.setenv("TORCH_BACKPROP_KERNELS", "always")
+
+
+@pytest.fixture
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def without_pictures(monkeypatch):
+    """Drawing them takes longer than a small run."""
+    for name in ("log_evaluation", "log_filters"):
+        monkeypatch.setattr(f"torch_backprop.training.board.{name}", lambda *_: None)
+    monkeypatch.setattr("torch_backprop.inspection.monitoring.dashboard.Dashboard.heat_map", lambda _: None)

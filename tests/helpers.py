@@ -1,5 +1,6 @@
 import contextlib
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -104,6 +105,13 @@ def python(*arguments, cwd=ROOT, **environment):
     )
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
     return result
+
+
+def run_script(name, *arguments):
+    """Run one of the examples as a program, but in this process, and return its variables."""
+    path = ROOT / "examples" / name
+    with mock.patch.multiple(sys, argv=[name, *map(str, arguments)], path=[str(path.parent), *sys.path]):
+        return runpy.run_path(str(path), run_name="__main__")
 
 
 class Call(torch.nn.Module):

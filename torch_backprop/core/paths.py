@@ -17,6 +17,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _POLICY = "TORCH_BACKPROP_KERNELS"
+_FORCING = ("always", "fused")
 _policy_as_set = private.environment_reader(_POLICY)
 
 # Below these element counts the bookkeeping costs more than it gains.
@@ -27,8 +28,8 @@ REPLAY_ELEMENTS = 1 << 16
 @functools.cache
 def _parsed(policy: bytes | str | None) -> str:
     name = os.fsdecode(policy or "auto")
-    if name.lower() not in ("auto", "always", "never"):
-        raise ValueError(f"TORCH_BACKPROP_KERNELS must be auto, always or never, not {name!r}")
+    if name.lower() not in ("auto", "always", "never", "fused"):
+        raise ValueError(f"TORCH_BACKPROP_KERNELS must be auto, always, never or fused, not {name!r}")
     return name.lower()
 
 
@@ -59,7 +60,7 @@ def eager_policy() -> str:
 
 def forced() -> bool:
     """Should tuned paths run even where they are slower? Tests use this to reach them with small inputs."""
-    return _parsed(_policy_as_set()) == "always"
+    return _parsed(_policy_as_set()) in _FORCING
 
 
 def eager() -> bool:
@@ -89,7 +90,7 @@ def worth_packing(tensor: Tensor) -> bool:
 
 def replay_threshold() -> int:
     """The fewest elements that are worth replaying."""
-    return 1 if _parsed(_policy_as_set()) == "always" else REPLAY_ELEMENTS
+    return 1 if _parsed(_policy_as_set()) in _FORCING else REPLAY_ELEMENTS
 
 
 def kernel_address(tensor: Tensor) -> int:

@@ -221,3 +221,15 @@ def environment_reader(name: str) -> Callable[[], bytes | str | None]:
     """`os.environ.get` is slow for a name that is not set: it raises and catches two exceptions."""
     environment: Any = os.environ
     return functools.partial(environment._data.get, environment.encodekey(name))
+
+
+def borrowed(tensor: Tensor) -> Tensor:
+    """The same memory in a storage that neither owns it nor has a copy-on-write mark. It must not outlive `tensor`."""
+    size = tensor.untyped_storage().nbytes()
+    storage = _C._construct_storage_from_data_pointer(storage_address(tensor), tensor.device, size)
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def compiler_errors() -> tuple[type[Exception], ...]:
+    """What a compiled function raises if it cannot be compiled, as opposed to failing as it runs."""
+    return torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch_backprop.core import paths
 from torch_backprop.core.layout import layout_like
 from torch_backprop.core.variants import HALF, widen
+from torch_backprop.kernels import fusion
 from torch_backprop.kernels.bits import pack, unpack
 
 _FEWEST_ELEMENTS = 1 << 10  # below this, a compilation would never pay for itself
@@ -51,32 +52,57 @@ class pointwise:
         """`out`, if given, receives the first result."""
         policy = paths.eager_policy()
         results = NotImplemented if policy == "never" else self._compiled(args, None, out, policy)
-        if results is not NotImplemented:
-            return results
-        results, dtype = self._as_written(args), leading_tensor(args).dtype
-        if isinstance(results, tuple):
-            return _finished(results[0], dtype, out), *[_finished(result, dtype, None) for result in results[1:]]
-        return _finished(results, dtype, out)
+        return _as_written(self.function, None, out, *args) if results is NotImplemented else results
 
     def sum(self, *args: Any, dims: Sequence[int], keepdim: bool = True, divisor: int = 1) -> Any:
         """Each result summed over `dims`, and divided. Half precision sums stay in float32."""
         policy, reduction = paths.eager_policy(), (tuple(dims), keepdim, divisor)
         results = NotImplemented if policy == "never" or not dims else self._compiled(args, reduction, None, policy)
-        if results is not NotImplemented:
-            return results
-        results = self._as_written(args)
-        if isinstance(results, tuple):
-            return tuple([_summed(result, *reduction) for result in results])
-        return _summed(results, *reduction)
+        return _as_written(self.function, reduction, None, *args) if results is NotImplemented else results
 
     def _compiled(self, args: tuple[Any, ...], reduction: Any, out: Tensor | None, policy: str) -> Any:
-        if leading_tensor(args).numel() < (1 if policy == "always" else _FEWEST_ELEMENTS):
+        x = leading_tensor(args)
+        if x.numel() < (_FEWEST_ELEMENTS if policy == "auto" else 1):
             return NotImplemented
-        return _kernel()(self.function, args, reduction, out, policy)
+        if x.is_cpu and policy != "fused":
+            return _kernel()(self.function, args, reduction, out, policy)
+        return _fused(self.function, args, reduction, out, policy)
 
-    def _as_written(self, args: tuple[Any, ...]) -> Any:
-        args = tuple([arg.stored() if isinstance(arg, Positions) else unpack(arg) for arg in args])
-        return self.function(*[widen(arg) for arg in args] if args[0].dtype in HALF else args)
+
+def _as_written(function: Callable[..., Any], reduction: Any, out: Tensor | None, *args: Any) -> Any:
+    dtype = leading_tensor(args).dtype
+    args = tuple([arg.stored() if isinstance(arg, Positions) else unpack(arg) for arg in args])
+    results = function(*[widen(arg) for arg in args] if args[0].dtype in HALF else args)
+    if not isinstance(results, tuple):
+        return _summed(results, *reduction) if reduction else _finished(results, dtype, out)
+    if reduction:
+        return tuple([_summed(result, *reduction) for result in results])
+    return _finished(results[0], dtype, out), *[_finished(result, dtype, None) for result in results[1:]]
+
+
+def _at_positions(function: Callable[..., Any], flat: Tensor, *args: Any) -> Any:
+    return _as_written(function, None, None, Positions(flat), *args)
+
+
+def _fused(function: Callable[..., Any], args: Any, reduction: Any, out: Tensor | None, policy: str) -> Any:
+    x = leading_tensor(args)
+    if not (x.is_cuda or policy == "fused"):
+        return NotImplemented
+    if type(args[0]) is Positions:  # they count in the order of memory, which compiled code does not know
+        if reduction or out is not None:
+            return NotImplemented
+        found = fusion.run(_at_positions, (function, x.new_empty(1).expand(x.numel()), *args[1:]), policy)
+        return found if found is NotImplemented else _packed(found.as_strided(*layout_like(x)))
+    found = fusion.run(_as_written, (function, reduction, out, *map(unpack, args)), policy, out)
+    if found is NotImplemented:
+        return found
+    first, *others = map(_packed, found if isinstance(found, tuple) else (found,))
+    first = first if out is None else out
+    return (first, *others) if isinstance(found, tuple) else first
+
+
+def _packed(result: Tensor) -> Any:
+    return pack(result) if result.dtype is torch.bool else result
 
 
 def _finished(result: Tensor, dtype: torch.dtype, out: Tensor | None) -> Any:

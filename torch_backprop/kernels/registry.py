@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from torch_backprop.core import paths
-from torch_backprop.kernels import primitives
+from torch_backprop.kernels import fusion, primitives
 from torch_backprop.kernels.dispatch import Dispatcher
 
 P = ParamSpec("P")
@@ -28,11 +28,11 @@ KERNELS = {
     "weight_gradient": ("convolution.weight_gradient", _FEW, "d28e08c5"),
     "window_maxima": ("pooling.window_maxima", _FEW, "42643baf"),
     "route_to_maxima": ("pooling.route_to_maxima", _FEW, "6a0af6a9"),
-    "attend": ("attention.attend", _SOME, "f76a9e55"),
-    "attend_backward": ("attention.attend_backward", _SOME, "22ccb210"),
-    "run_forward": ("recurrent.run_forward", _SOME, "c7d43ed1"),
-    "recall": ("recurrent.recall", _SOME, "793ade08"),
-    "run_backward": ("recurrent.run_backward", _SOME, "f4662abb"),
+    "attend": ("attention.attend", _SOME, "faf5155e"),
+    "attend_backward": ("attention.attend_backward", _SOME, "a667d093"),
+    "run_forward": ("recurrent.run_forward", _SOME, "0f46f6b9"),
+    "recall": ("recurrent.recall", _SOME, "0b425996"),
+    "run_backward": ("recurrent.run_backward", _SOME, "51ed68c5"),
     "resample": ("resampling.resample", _FEW, "d9896ffa"),
     "resample_adjoint": ("resampling.resample_adjoint", _FEW, "13ce9c21"),
     "bag_totals": ("bags.bag_totals", _SOME, "e51a10bc"),
@@ -56,6 +56,12 @@ KERNELS = {
 READS_BFLOAT16 = (
     *("convolve", "convolve_transposed", "weight_gradient", "window_maxima", "route_to_maxima", "statistics"),
     *("normalize_backward", "probabilities", "log_probabilities", "softmax_backward", "log_softmax_backward"),
+)
+
+# On a GPU these are cuBLAS or cuDNN, or loops around them. The others are fused there.
+NOT_FUSED = (
+    *("product", "convolve", "convolve_transposed", "weight_gradient"),
+    *("attend", "attend_backward", "run_forward", "recall", "run_backward"),
 )
 
 # Library primitives that come next, on any device and under any tracer.
@@ -91,12 +97,14 @@ def accelerated(formula: Callable[P, R]) -> Callable[P, R]:
         warnings.warn(f"{formula.__name__} was edited, so it runs as written, without its kernel", stacklevel=2)
         return formula
     run_kernel = Dispatcher(*entry[:2], half=formula.__name__ in READS_BFLOAT16)
-    primitive = PRIMITIVES.get(formula.__name__)
+    primitive, fuses = PRIMITIVES.get(formula.__name__), formula.__name__ not in NOT_FUSED
 
     @functools.wraps(formula)
     def choose(*args: P.args, **kwargs: P.kwargs) -> R:
         policy = paths.eager_policy()
-        result = NotImplemented if policy == "never" or kwargs else run_kernel(args, policy)
+        result = NotImplemented if policy in ("never", "fused") or kwargs else run_kernel(args, policy)
+        if result is NotImplemented and fuses and policy != "never" and not kwargs:
+            result = fusion.run(formula, args, policy)
         if result is NotImplemented and primitive is not None and paths.kernel_policy() != "never":
             result = primitive(*args, **kwargs)
         return formula(*args, **kwargs) if result is NotImplemented else result

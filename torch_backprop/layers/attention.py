@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_backprop.core import Autocast, Context, Function, apply, in_order, twin
-from torch_backprop.kernels import accelerated
+from torch_backprop.kernels import accelerated, fusible
 from torch_backprop.layers import noise
 from torch_backprop.layers.arguments import alike
 from torch_backprop.layers.dropout import drop_threshold, keep_mask, masked, survivor_scale
@@ -80,14 +80,20 @@ def mask_for(block: Block, mask: Tensor, batch: Sequence[int]) -> tuple[Tensor, 
 
 
 def weights_of(block: Block, q: Tensor, k: Tensor, mask: Tensor | None, options: Options) -> Tensor:
-    """softmax(scale q k' + mask). A query that may see no key gets zeros."""
+    """softmax(scale q k' + mask)."""
     scores = (block.rows_of(q) * options.scale) @ block.heads_of(k).mT
+    part = None if mask is None else mask_for(block, mask, options.batch)[0]
+    return masked_softmax(scores, part, block.query if options.causal else None)
+
+
+@fusible
+def masked_softmax(scores: Tensor, mask: Tensor | None, causal_from: int | None) -> Tensor:
+    """`causal_from` is the first query's place in time. A query that may see no key gets zeros."""
     if mask is not None:
-        part, _ = mask_for(block, mask, options.batch)
-        scores = torch.where(part, scores, -math.inf) if mask.dtype is torch.bool else scores + part
-    if options.causal:
-        future = torch.ones(scores.shape[1:], dtype=torch.bool, device=q.device).triu(block.query + 1)
-        scores = scores.masked_fill(future, -math.inf)
+        scores = torch.where(mask, scores, -math.inf) if mask.dtype is torch.bool else scores + mask
+    if causal_from is not None:
+        queries, keys = [torch.arange(count, device=scores.device) for count in scores.shape[1:]]
+        scores = scores.masked_fill(keys > queries[:, None] + causal_from, -math.inf)
     peak = scores.detach().amax(-1, keepdim=True)
     e = (scores - torch.where(peak == -math.inf, 0.0, peak)).exp()
     total = e.sum(-1, keepdim=True)

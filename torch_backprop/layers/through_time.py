@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_backprop.kernels import accelerated
+from torch_backprop.kernels import accelerated, fusible
 from torch_backprop.layers.cells import Cell, Parts
 from torch_backprop.layers.linear import product
 
@@ -42,6 +42,26 @@ def updated(state: Parts, new: Parts) -> Parts:
     )
 
 
+@fusible
+def step_forward(cell: Cell, from_x: Tensor, from_h: Tensor, *before: Tensor) -> Parts:
+    """The step's record, and the state after it."""
+    record = cell.record(from_x.chunk(cell.gates, 1), from_h.chunk(cell.gates, 1))
+    return torch.cat(record, 1), *cell.advance(record, before)
+
+
+@fusible
+def step_again(cell: Cell, record: Tensor, *before: Tensor) -> Parts:
+    return cell.advance(record.chunk(cell.recorded, 1), before)
+
+
+@fusible
+def step_backward(cell: Cell, record: Tensor, before: Tensor, *dafter: Tensor) -> tuple[Any, ...]:
+    """The gradients of `from_x`, of `from_h`, and of the state before."""
+    dx_gates, dh_gates, dbefore = cell.backward(record.chunk(cell.recorded, 1), before.unbind(), dafter)
+    dfrom_x = torch.cat(dx_gates, 1)
+    return dfrom_x, dfrom_x if cell.adds else torch.cat(dh_gates, 1), *dbefore
+
+
 @accelerated
 def run_forward(
     from_x: Tensor, weight: Tensor, bias: Tensor | None, projection: Tensor | None, sweep: Sweep, *state: Tensor
@@ -50,10 +70,8 @@ def run_forward(
     cell, records, outputs = sweep.cell, [], []
     for step in sweep.steps():
         before = active(state, step)
-        from_h = product(before[0], weight.T, bias)
-        record = cell.record(from_x[step].chunk(cell.gates, 1), from_h.chunk(cell.gates, 1))
-        h, *rest = cell.advance(record, before)
-        records.append(torch.cat(record, 1))
+        record, h, *rest = step_forward(cell, from_x[step], product(before[0], weight.T, bias), *before)
+        records.append(record)
         outputs.append(h if projection is None else product(h, projection.T))
         state = updated(state, (outputs[-1], *rest))
     return sweep.joined(records), sweep.joined(outputs), *state
@@ -67,7 +85,7 @@ def recall(records: Tensor, sweep: Sweep, *state: Tensor) -> tuple[Tensor, Tenso
     outputs, befores = [], []
     for step in sweep.steps():
         before = active(state, step)
-        after = sweep.cell.advance(records[step].chunk(sweep.cell.recorded, 1), before)
+        after = step_again(sweep.cell, records[step], *before)
         outputs.append(after[0])
         befores.append(torch.stack(before, 1))
         state = updated(state, after)
@@ -97,15 +115,16 @@ def run_backward(
     """Walk back through time. The gradients of `from_x`, of `from_h`, of the projection, and of the first state."""
     cell, dfrom_x, dfrom_h, dprojection = sweep.cell, [], [], None
     for step in reversed(sweep.steps()):
-        record, before = records[step].chunk(cell.recorded, 1), befores[:, step].unbind()
+        record, before = records[step], befores[:, step]
         dh, *drest = active(dstate, step)
         dh = dh + doutputs.narrow(0, step.start, len(dh))  # h went both to the output and to the next step
         if projection is not None:
-            dprojection = product(dh.T, cell.advance(record, before)[0]) + (0 if dprojection is None else dprojection)
+            wide = step_again(cell, record, *before.unbind())[0]
+            dprojection = product(dh.T, wide) + (0 if dprojection is None else dprojection)
             dh = product(dh, projection)
-        dx_gates, dh_gates, dbefore = cell.backward(record, before, (dh, *drest))
-        dfrom_x.append(torch.cat(dx_gates, 1))
-        dfrom_h.append(dfrom_x[-1] if cell.adds else torch.cat(dh_gates, 1))
-        dstate = updated(dstate, (product(dfrom_h[-1], weight) + dbefore[0], *dbefore[1:]))
+        dx_gates, dh_gates, *dbefore = step_backward(cell, record, before, dh, *drest)
+        dfrom_x.append(dx_gates)
+        dfrom_h.append(dh_gates)
+        dstate = updated(dstate, (product(dh_gates, weight) + dbefore[0], *dbefore[1:]))
     joined = sweep.joined(dfrom_x[::-1])
     return joined, joined if cell.adds else sweep.joined(dfrom_h[::-1]), dprojection, *dstate

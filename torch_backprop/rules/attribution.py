@@ -42,5 +42,5 @@ class EpsilonLRP(Rule):
     def backward(self, call: Call, dy: Tensor) -> Tensor:
         y = call.output()
         if len(call.args) > 1 and isinstance(call.args[1], Tensor):
-            return call.input_gradient(dy * y / (y + torch.where(y < 0, -self.epsilon, y.new_tensor(self.epsilon))))
+            return call.input_gradient(dy * y / (y + torch.where(y < 0, -self.epsilon, y.new_full((), self.epsilon))))
         return torch.where(call.x == 0, 0.0, dy * y / call.x)

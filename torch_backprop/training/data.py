@@ -1,6 +1,8 @@
 """Data sets, held in memory as bytes."""
 
-from dataclasses import dataclass
+import functools
+import zlib
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +14,7 @@ from torch_backprop.training import folders
 from torch_backprop.training.errors import TrainingError
 
 NAMES = ("digits", "mnist", "fashion-mnist", "cifar10")
-VALIDATION_SHARE, MOST_VALIDATION_IMAGES = 0.1, 2000
+TEST_SHARE = 0.2  # of data that comes without a test set
 
 
 class Split(NamedTuple):
@@ -32,25 +34,33 @@ class Data:
     classes: list[str]
     train: Split
     test: Split
+    validation: Split | None = None  # if None, a run holds some training images out
+    source: tuple[str, str] | None = None  # what to give `load` for the same data
 
     @property
     def shape(self) -> tuple[int, int, int]:
         _, channels, height, width = self.train.images.shape
         return channels, height, width
 
+    @functools.cached_property
+    def fingerprint(self) -> int:
+        """A checksum of all that training reads, by which a resumed run knows its data."""
+        checksum = zlib.crc32(repr(self.classes).encode())
+        for tensor in (*self.train, *(self.validation or ())):
+            checksum = zlib.crc32(tensor.contiguous().numpy(), checksum)
+        return checksum
+
 
 def load(name: str | Path, root: str | Path = "data") -> Data:
-    """One of `NAMES`, kept under `root`, or a folder that holds `train/` and `test/` with a folder for each class."""
+    """One of `NAMES`, kept under `root`, or a folder of images with a folder for each class."""
     known = name.lower() if isinstance(name, str) else None
     root = Path(root).expanduser()
-    if known == "digits":
-        return _digits()
     if known in NAMES:
-        return _from_torchvision(known, root)
+        data = _digits() if known == "digits" else _from_torchvision(known, root)
+        return replace(data, source=(known, str(root.resolve())))
     for folder in (Path(name).expanduser(), root / name):
         if folder.is_dir():
-            classes, train, test = folders.read(folder)
-            return Data(folder.resolve().name, classes, Split(*train), Split(*test))
+            return replace(_from_folder(folder), source=(str(folder.resolve()), str(root.resolve())))
     raise TrainingError(f"{name} is neither a folder nor one of {', '.join(NAMES)}")
 
 
@@ -65,12 +75,24 @@ def hold_out(split: Split, share: float, most: int, seed: int) -> tuple[Split, S
     return split.select(~chosen), split.select(chosen)
 
 
+def _from_folder(folder: Path) -> Data:
+    """With no test/, the validation folder takes its place, or else a share of the training images does."""
+    classes, found = folders.read(folder)
+    splits = {name: Split(*each) for name, each in found.items()}
+    train, test = splits["train"], splits.get("test") or splits.pop("validation", None)
+    if test is None:
+        train, test = hold_out(train, TEST_SHARE, len(train.labels), seed=0)
+    if not len(test.labels):
+        raise TrainingError(f"{folder} has one image for each class, which leaves none for testing")
+    return Data(folder.resolve().name, classes, train, test, splits.get("validation"))
+
+
 def _digits() -> Data:
     from sklearn.datasets import load_digits
 
     digits = load_digits()
     images = torch.from_numpy(digits.images * (255 / 16)).round().to(torch.uint8).unsqueeze(1)
-    train, test = hold_out(Split(images, torch.from_numpy(digits.target).long()), 0.2, len(images), seed=0)
+    train, test = hold_out(Split(images, torch.from_numpy(digits.target).long()), TEST_SHARE, len(images), seed=0)
     return Data("digits", [str(digit) for digit in digits.target_names], train, test)
 
 

@@ -1,8 +1,16 @@
-"""Default settings for each kind of data."""
+"""The settings of a run, and their defaults for each kind of data, model and rule."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+
+from torch import nn
 
 from torch_backprop.training.data import Data
+from torch_backprop.training.learning import RULES
+from torch_backprop.training.models import Whitening
+
+RECIPES = ("quick", "long")
+_FEWEST_STEPS, _MOST_EPOCHS = 500, 50  # a small folder needs more passes than a large one
 
 
 @dataclass(frozen=True)
@@ -12,25 +20,61 @@ class Recipe:
     lr: float
     shift: int = 0
     flip: bool = False
+    warm_up: float = 0.2
     weight_decay: float = 0.05
     label_smoothing: float = 0.1
+    muon: float = 0.0  # if not 0, Muon moves the filters, at this many times `lr`
 
 
-_RECIPES = {
-    "digits": Recipe(epochs=25, batch_size=48, lr=0.01),
-    "mnist": Recipe(epochs=3, batch_size=128, lr=0.01, shift=1),
-    "fashion-mnist": Recipe(epochs=8, batch_size=128, lr=0.01, shift=1, flip=True),
-}
+@dataclass(frozen=True)
+class Settings:
+    """Everything that decides a run's result, beside the data. `model` is None for a user's own."""
+
+    model: str | None
+    recipe: str
+    rule: str
+    stock: bool
+    amp: bool
+    seed: int
+    folds: int | None
+    values: Recipe
+
+    def as_dict(self) -> dict[str, object]:
+        return {**{name: value for name, value in vars(self).items() if name != "values"}, **vars(self.values)}
 
 
-def default_recipe(data: Data) -> Recipe:
-    if data.name in _RECIPES:
-        return _RECIPES[data.name]
-    channels, height, width = data.shape
-    batch_size = min(max(len(data.train.labels) // 16, 8), 128)
+def default_model(data: Data, recipe: str, rule: str) -> str:
+    if data.name == "digits" or RULES[rule].make is not None:
+        return "mlp"
+    return "wide-cnn" if recipe == "long" and data.shape[0] > 1 else "cnn"
+
+
+def default_values(data: Data, model: nn.Module, recipe: str, rule: str) -> Recipe:
+    values, learning = _quick(data, model), RULES[rule]
+    if recipe == "long":
+        values = replace(values, epochs=6 * values.epochs, shift=2 * values.shift)
+        if len(data.train.labels) >= 10_000:  # enough for batches that keep a GPU busy
+            values = replace(values, batch_size=4 * values.batch_size, lr=1.5 * values.lr)
+    return replace(values, epochs=math.ceil(values.epochs * learning.epoch_factor), lr=values.lr * learning.lr_factor)
+
+
+def _quick(data: Data, model: nn.Module) -> Recipe:
+    (channels, height, width), count = data.shape, len(data.train.labels)
+    if data.name == "digits":
+        return Recipe(epochs=25, batch_size=48, lr=0.01)
     # Colour images are usually photographs. Grey ones are often writing, which a mirror would change.
-    return Recipe(10, batch_size, lr=0.005, shift=min(height, width) // 16, flip=channels == 3)
+    flip, shift = channels == 3 or data.name == "fashion-mnist", min(height, width) // 16
+    batch_size = min(max(count // 16, 8), 128)
+    fewest = min(math.ceil(_FEWEST_STEPS * batch_size / count), _MOST_EPOCHS)
+    if any(isinstance(layer, Whitening) for layer in model.modules()):
+        return Recipe(max(7, fewest), batch_size, 0.007, shift, flip, warm_up=0.05, label_smoothing=0.2, muon=10)
+    if not any(isinstance(layer, nn.Conv2d) for layer in model.modules()):
+        return Recipe(max(16, fewest), batch_size, 0.002, shift, flip)
+    epochs = {"mnist": 3, "fashion-mnist": 8}.get(data.name)
+    return Recipe(epochs or max(10, fewest), batch_size, 0.01 if epochs else 0.005, shift, flip)
 
 
-def default_model(data: Data) -> str:
-    return "mlp" if data.name == "digits" else "cnn"
+def share_of_peak(step: int, steps: int, warm_up: float) -> float:
+    """The learning rate rises in a straight line, then falls in one to nothing."""
+    progress = (step + 0.5) / steps
+    return min(progress / warm_up, (1 - progress) / (1 - warm_up))
