@@ -45,6 +45,7 @@ def gradient(model: nn.Module, x: Tensor, dtype: torch.dtype) -> Tensor:
 def main() -> None:
     torch.manual_seed(0)
     print_header(
+        "cpu",
         "Model",
         "Error in float64",
         "Error in float32",

@@ -95,13 +95,12 @@ class Step:
 
     def __init__(self, contender: str, model: nn.Module, x: Tensor, targets: Tensor, mode: str) -> None:
         self.model, self.mode = copy.deepcopy(model).train(mode not in ("eval", "no_grad")), mode
+        self.autocast = lambda: torch.autocast(x.device.type, torch.bfloat16)
         self.loss = CONTENDERS[contender](self.model, x, targets)
 
     def __call__(self) -> None:
         self.model.zero_grad()
-        with {"no_grad": torch.no_grad, "bfloat16": lambda: torch.autocast("cpu")}.get(
-            self.mode, contextlib.nullcontext
-        )():
+        with {"no_grad": torch.no_grad, "bfloat16": self.autocast}.get(self.mode, contextlib.nullcontext)():
             loss = self.loss()
         if loss.requires_grad:
             loss.backward()

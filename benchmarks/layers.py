@@ -1,6 +1,5 @@
 """Time each layer and loss, forward and backward, beside its twin: at three sizes, and images in both layouts."""
 
-import argparse
 from collections.abc import Callable, Iterator
 from statistics import geometric_mean
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 import torch_backprop as tb
-from benchmarks.timing import interleaved, print_header, print_row
+from benchmarks.timing import interleaved, parser_for, print_header, print_row
 from torch_backprop.inspection.isolation import tensors_in
 
 
@@ -152,7 +151,10 @@ def ratio(entry: Entry, form: torch.memory_format, seconds: float) -> float:
     name, args, options, inputs = entry
     if form != torch.contiguous_format:
         inputs = tuple(each.detach().to(memory_format=form).requires_grad_(each.requires_grad) for each in inputs)
-    steps = {library: step(getattr(library, name)(*args, **options), inputs) for library in (torch.nn, tb.nn)}
+    steps = {
+        library: step(getattr(library, name)(*args, **options).to(inputs[0].device), inputs)
+        for library in (torch.nn, tb.nn)
+    }
     for each in steps.values():
         each()
     times = interleaved(steps, seconds, least=5)
@@ -160,20 +162,21 @@ def ratio(entry: Entry, form: torch.memory_format, seconds: float) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("layers", nargs="*", help="parts of names (default: every layer)")
     parser.add_argument("--sizes", nargs="+", default=list(SIZES), choices=SIZES)
     parser.add_argument("--seconds", type=float, default=0.2, help="spent timing each cell")
     options = parser.parse_args()
 
-    print_header("Speed over the twin's (NCHW, channels-last)", *options.sizes)
+    print_header(options.device, "Speed over the twin's (NCHW, channels-last)", *options.sizes)
     ratios: dict[str, list[float]] = {size: [] for size in options.sizes}
     for row in zip(*(entries(SIZES[size]) for size in options.sizes), strict=True):
         if options.layers and not any(part in row[0][0] for part in options.layers):
             continue
         cells = []
         for size, (_, make) in zip(options.sizes, row, strict=True):
-            entry = make()
+            with torch.device(options.device):
+                entry = make()
             forms = (torch.contiguous_format, torch.channels_last)[: 1 + (entry[3][0].dim() == 4)]
             found = [ratio(entry, form, options.seconds) for form in forms]
             ratios[size] += found

@@ -1,6 +1,5 @@
 """Time whole models that the kernels were not tuned to, beside the better of eager and channels-last PyTorch."""
 
-import argparse
 from collections.abc import Callable
 from statistics import geometric_mean
 from typing import NamedTuple
@@ -10,8 +9,8 @@ import torchvision
 from torch import nn
 
 from benchmarks.contenders import prepare
-from benchmarks.timing import interleaved, print_header, print_row
-from benchmarks.workloads import Tagger, Workload
+from benchmarks.timing import interleaved, parser_for, print_header, print_row
+from benchmarks.workloads import Tagger, Workload, placed
 
 
 class Trial(NamedTuple):
@@ -96,16 +95,16 @@ MODELS = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("models", nargs="*", default=list(MODELS))
     parser.add_argument("--seconds", type=float, default=4, help="spent timing each model")
     options = parser.parse_args()
 
-    print_header("Model", "Eager, ms", "Ours, ms", "Over eager", "Over the best")
+    print_header(options.device, "Model", "Eager, ms", "Ours, ms", "Over eager", "Over the best")
     ratios = []
     for name in options.models:
         torch.manual_seed(0)
-        built, mode = MODELS[name].build(), MODELS[name].mode
+        built, mode = placed(MODELS[name].build(), options.device), MODELS[name].mode
         steps = {each: step for each in ("eager", "channels-last", "ours") if (step := prepare(each, *built, mode))}
         times = interleaved(steps, options.seconds, least=5)
         ours = times.pop("ours")

@@ -1,21 +1,19 @@
 """Time a training step with the monitor attached at its defaults, beside the same step without it."""
 
-import argparse
 import statistics
 import tempfile
-import time
 
 import torch
 
 import torch_backprop as tb
 from benchmarks.contenders import prepare
-from benchmarks.timing import print_header, print_row
-from benchmarks.workloads import WORKLOADS
+from benchmarks.timing import parser_for, print_header, print_row, timed
+from benchmarks.workloads import WORKLOADS, placed
 
 
-def costs(workload: str, contender: str, steps: int) -> tuple[float, float, float]:
+def costs(workload: str, contender: str, steps: int, device: str) -> tuple[float, float, float]:
     """The plain step's seconds, and what an ordinary and a logged step add to that, as shares of it."""
-    built = WORKLOADS[workload]()
+    built = placed(WORKLOADS[workload](), device)
     plain, watched = prepare(contender, *built), prepare(contender, *built)
     extra: dict[bool, list[float]] = {False: [], True: []}
     plain_times = []
@@ -23,26 +21,32 @@ def costs(workload: str, contender: str, steps: int) -> tuple[float, float, floa
         for number in range(steps):
             logged, times = monitor.step % monitor.every == 0, {}
             for step in (plain, watched)[:: 1 if number % 2 else -1]:
-                start = time.perf_counter()
-                step()
-                times[step] = time.perf_counter() - start
+                times[step] = timed(step)
             plain_times.append(times[plain])
             extra[logged].append(times[watched] / times[plain] - 1)
     return statistics.median(plain_times), statistics.median(extra[False]), statistics.median(extra[True])
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("workloads", nargs="*", default=["mlp", "vgg"])
     parser.add_argument("--run-as", nargs="+", default=["ours", "eager"])
     parser.add_argument("--steps", type=int, default=100)
     options = parser.parse_args()
 
-    print_header("Step", "Run as", "Alone, ms", "An ordinary step adds", "A logged step adds", "Average at every=100")
+    print_header(
+        options.device,
+        "Step",
+        "Run as",
+        "Alone, ms",
+        "An ordinary step adds",
+        "A logged step adds",
+        "Average at every=100",
+    )
     for workload in options.workloads:
         for contender in options.run_as:
             torch.manual_seed(0)
-            seconds, ordinary, logged = costs(workload, contender, options.steps)
+            seconds, ordinary, logged = costs(workload, contender, options.steps, options.device)
             average = (99 * ordinary + logged) / 100
             print_row(
                 [workload, contender, f"{seconds * 1e3:.1f}", f"{ordinary:.1%}", f"{logged:.0%}", f"{average:.1%}"]

@@ -81,4 +81,10 @@ def residual(blocks: int) -> Workload:
     return model, torch.randn(32, 3, 32, 32), torch.randint(10, (32,))
 
 
+def placed(workload: Workload, device: str, batches: int = 1) -> Workload:
+    """On the device, with a batch this many times as large."""
+    model, x, targets = workload
+    return model.to(device), torch.cat([x] * batches).to(device), torch.cat([targets] * batches).to(device)
+
+
 WORKLOADS = {build.__name__: build for build in (mlp, mnist_cnn, vgg, resnet18, transformer, lstm)}

@@ -1,6 +1,8 @@
 import re
+import runpy
 
 import pytest
+import torch
 
 from tests.helpers import ROOT
 from torch_backprop.conversion.classes import TWIN_CLASSES
@@ -18,7 +20,12 @@ def test_the_code_runs_and_the_links_lead_somewhere(page, tmp_path, monkeypatch)
         assert (page.parent / target).exists(), target
 
 
-def test_every_twin_is_listed():
-    listed = set(re.findall(r"`([\w*]+)`", (ROOT / "docs" / "layers.md").read_text()))
+def test_the_reference_is_up_to_date_and_complete():
+    """Run docs/write_reference.py to bring it up to date."""
+    written = (ROOT / "docs" / "reference.md").read_text()
+    if hasattr(torch.nn, "LinearCrossEntropyLoss"):  # the page is written with the newest PyTorch
+        assert written == runpy.run_path(str(ROOT / "docs" / "write_reference.py"))["page"]()
     for twin in (*TWIN_CLASSES.values(), *TWINS.values()):
-        assert {twin.__name__, re.sub(r"[123]d$", "*d", twin.__name__)} & listed, twin.__name__
+        assert f"`{twin.__name__}`" in written
+    for entry in written.split("\n**")[1:]:
+        assert "Saves" in entry.split("\n#")[0], entry

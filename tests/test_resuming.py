@@ -13,6 +13,7 @@ import pytest
 import torch
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tqdm.auto import tqdm
 
 import torch_backprop as tb
 from torch_backprop.training import TrainingError, load, loop, predict, runs, train
@@ -54,9 +55,13 @@ def assert_same_result(one, other):
 
 
 def in_a_child(function):
-    child = multiprocessing.get_context("fork").Process(target=function)
+    def target():
+        tqdm.set_lock(threading.RLock())  # the parent's is shared, and a child may be killed while it holds it
+        function()
+
+    child = multiprocessing.get_context("fork").Process(target=target, daemon=True)
     child.start()
-    child.join(200)
+    child.join(100)
     return child.exitcode
 
 

@@ -15,23 +15,23 @@ from torch_backprop.layers.sums import all_but_channels
 
 
 class BatchNormFunction(NormFunction):
-    """For x of shape (N, C, *space), statistics for each channel, over the batch and all pixels."""
+    """For x of shape (N, C, *space), statistics for each channel, over the batch and all pixels. Saves as Norm does."""
 
 
 class InstanceNormFunction(NormFunction):
-    """Statistics for each channel of each sample, over its pixels."""
+    """Statistics for each channel of each sample, over its pixels. Saves as Norm does."""
 
 
 class GroupNormFunction(NormFunction):
-    """Statistics for each group of channels of each sample, over those channels' pixels."""
+    """Statistics for each group of channels of each sample, over those channels' pixels. Saves as Norm does."""
 
 
 class LayerNormFunction(NormFunction):
-    """Statistics over the last dimensions, along which the weight varies too."""
+    """Statistics over the last dimensions, along which the weight varies too. Saves as Norm does."""
 
 
 class RMSNormFunction(NormFunction):
-    """LayerNorm with the mean taken as 0, so the mean(dz) term drops out."""
+    """LayerNorm with the mean taken as 0, so the mean(dz) term drops out. Saves x and rstd."""
 
 
 def _fit(x: Tensor, shape: Sequence[int], *parameters: Tensor | None) -> bool:

@@ -190,7 +190,7 @@ def _collect(model: nn.Module, loss: LossFunction, inputs: Any, targets: Any, no
     sizes = {len(x) if x.dim() else 0 for x in private.tensor_leaves(inputs)}
     if len(sizes) != 1 or 0 in sizes:
         raise ValueError(f"the inputs must all begin with one batch of samples, and these begin with {sorted(sizes)}")
-    names = {each: name for name, each in model.named_parameters() if each.requires_grad}
+    names: dict[Tensor, str] = {each: name for name, each in model.named_parameters() if each.requires_grad}
     if not names:
         raise ValueError("no parameter of the model requires a gradient")
     _refuse_batch_statistics(model)

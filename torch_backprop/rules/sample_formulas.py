@@ -40,9 +40,9 @@ def convolution(x: Tensor, dy: Tensor, shape: Any, geometry: Geometry) -> Sample
     count, groups = len(x), geometry.groups
 
     def build() -> Tensor:
-        sides = (each.contiguous().view(1, -1, *each.shape[2:]) for each in (dy, x))
+        one_dy, one_x = (each.contiguous().view(1, -1, *each.shape[2:]) for each in (dy, x))
         apart = Geometry(*geometry[:3], count * groups)
-        return weight_gradient(*sides, (count * shape[0], *shape[1:]), apart).reshape(count, *shape)
+        return weight_gradient(one_dy, one_x, (count * shape[0], *shape[1:]), apart).reshape(count, *shape)
 
     def squares() -> Tensor:  # a linear layer on the receptive fields
         fields = F.unfold(x, shape[2:], geometry.dilation, geometry.padding, geometry.stride)

@@ -47,7 +47,7 @@ class Data:
         """A checksum of all that training reads, by which a resumed run knows its data."""
         checksum = zlib.crc32(repr(self.classes).encode())
         for tensor in (*self.train, *(self.validation or ())):
-            checksum = zlib.crc32(tensor.contiguous().numpy(), checksum)
+            checksum = zlib.crc32(tensor.contiguous().numpy().data, checksum)
         return checksum
 
 

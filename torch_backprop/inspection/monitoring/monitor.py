@@ -162,8 +162,10 @@ class Monitor:
         if not self._handles:
             return
         if any(trace.skipped for trace in in_order):  # whatever matters ends up in a parameter's gradient
-            gradients = [each.grad for each in self._parameters]
-            total = sum([abs(measures.witness(each)) for each in gradients if measures.is_measurable(each)])
+            gradients: list[Any] = [each.grad for each in self._parameters]
+            total: Any = 0
+            for each in filter(measures.is_measurable, gradients):
+                total = total + abs(measures.witness(each))
             for trace in in_order:
                 trace.backward.append(Sighting(SOMEWHERE, "", total))
         for trace in reversed(in_order):
