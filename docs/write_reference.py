@@ -14,8 +14,8 @@ from torch_backprop.core import Function
 PAGE = Path(__file__).with_name("reference.md")
 INTRODUCTION = """# Reference of layers and losses
 
-Each op's formula, its backward pass, and what it saves, though [replay](memory.md) often holds a recipe instead. `dy` is
-the gradient that reaches the output, and `'` transposes. [Layers and losses](layers.md) says how they differ from
+Each op's formula, its backward pass, and what it saves, though [replay](memory.md) often holds a recipe instead. `dy`
+is the gradient that reaches the output, and `'` transposes. [Layers and losses](layers.md) says how they differ from
 PyTorch's. `python docs/write_reference.py` writes this page from the docstrings.
 """
 

@@ -29,8 +29,6 @@ RULES = {
     "straight-through": Learning(partial(rules.StraightThrough, limit=1), activation=nn.Sign),
     "surrogate": Learning(partial(rules.Surrogate, sharpness=4), activation=nn.Step),
     "clipping": Learning(partial(rules.ClipGradient, max_norm=0.05)),
-    "node-perturbation": Learning(partial(rules.NodePerturbation, 1e-2, samples=2), lr_factor=0.3, epoch_factor=0.5),
-    "weight-perturbation": Learning(
-        partial(rules.WeightPerturbation, 1e-3, samples=2), lr_factor=0.1, epoch_factor=0.5
-    ),
+    "node-perturbation": Learning(partial(rules.NodePerturbation, sigma=0.01), lr_factor=0.5),
+    "weight-perturbation": Learning(partial(rules.WeightPerturbation, samples=2), lr_factor=0.5, epoch_factor=1.5),
 }

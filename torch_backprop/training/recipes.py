@@ -67,7 +67,7 @@ def _quick(data: Data, model: nn.Module) -> Recipe:
     batch_size = min(max(count // 16, 8), 128)
     fewest = min(math.ceil(_FEWEST_STEPS * batch_size / count), _MOST_EPOCHS)
     if any(isinstance(layer, Whitening) for layer in model.modules()):
-        return Recipe(max(7, fewest), batch_size, 0.007, shift, flip, warm_up=0.05, label_smoothing=0.2, muon=10)
+        return Recipe(max(8, fewest), batch_size, 0.01, shift, flip, warm_up=0.05, label_smoothing=0.2, muon=3.5)
     if not any(isinstance(layer, nn.Conv2d) for layer in model.modules()):
         return Recipe(max(16, fewest), batch_size, 0.002, shift, flip)
     epochs = {"mnist": 3, "fashion-mnist": 8}.get(data.name)
