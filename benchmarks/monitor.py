@@ -1,14 +1,17 @@
 """Time a training step with the monitor attached at its defaults, beside the same step without it."""
 
+import functools
 import statistics
 import tempfile
 
 import torch
 
 import torch_backprop as tb
-from benchmarks.contenders import prepare
+from benchmarks.contenders import Step, prepare
 from benchmarks.timing import parser_for, print_header, print_row, timed
 from benchmarks.workloads import WORKLOADS, placed
+
+EVERY = 50  # half the default, for more logged steps to time
 
 
 def costs(workload: str, contender: str, steps: int, device: str) -> tuple[float, float, float]:
@@ -17,21 +20,28 @@ def costs(workload: str, contender: str, steps: int, device: str) -> tuple[float
     plain, watched = prepare(contender, *built), prepare(contender, *built)
     extra: dict[bool, list[float]] = {False: [], True: []}
     plain_times = []
-    with tempfile.TemporaryDirectory() as folder, tb.Monitor(watched.model, folder, every=10) as monitor:
+
+    def run(step: Step) -> None:
+        step()
+        if logged and step is watched:  # so that the writer's thread does its work in the step that caused it
+            monitor.writer.flush()
+
+    with tempfile.TemporaryDirectory() as folder, tb.Monitor(watched.model, folder, every=EVERY) as monitor:
         for number in range(steps):
             logged, times = monitor.step % monitor.every == 0, {}
             for step in (plain, watched)[:: 1 if number % 2 else -1]:
-                times[step] = timed(step)
+                times[step] = timed(functools.partial(run, step))
             plain_times.append(times[plain])
-            extra[logged].append(times[watched] / times[plain] - 1)
-    return statistics.median(plain_times), statistics.median(extra[False]), statistics.median(extra[True])
+            extra[logged].append(times[watched] - times[plain])
+    seconds = statistics.mean(plain_times)  # means, because a median would hide the few steps that do more
+    return seconds, statistics.mean(extra[False]) / seconds, statistics.mean(extra[True]) / seconds
 
 
 def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("workloads", nargs="*", default=["mlp", "vgg"])
     parser.add_argument("--run-as", nargs="+", default=["ours", "eager"])
-    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--steps", type=int, default=300)
     options = parser.parse_args()
 
     print_header(

@@ -12,7 +12,8 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import torch_backprop as tb
-from tests.helpers import assert_all_near, our_nodes, python, watch_backward
+from tests.helpers import assert_all_near, kernels, our_nodes, python, watch_backward
+from torch_backprop.core import replay
 from torch_backprop.training import Split, build_model, load, ranks
 from torch_backprop.training.cli import main
 from torch_backprop.training.recipes import Recipe, Settings
@@ -36,7 +37,7 @@ def blocks():
 
 
 def check_fsdp(convert_first):
-    want, x = blocks(), torch.randn(8, 16)
+    want, x = blocks(), torch.randn(64, 16)
     model = tb.convert(blocks()) if convert_first else blocks()
     for module in (*model, model):
         fully_shard(module)
@@ -44,7 +45,9 @@ def check_fsdp(convert_first):
     optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (want, model)]
     for _ in range(2):
         want(x).square().mean().backward()
-        ran = watch_backward(y := model(ranks.share(x)))
+        with replay.audited() as entries:
+            ran = watch_backward(y := model(ranks.share(x)))
+        assert any(entry().plan for entry in entries if entry())
         y.square().mean().backward()
         assert ran.count("LinearFunction") == 3
         assert_all_near([each.grad.full_tensor() for each in model.parameters()], [p.grad for p in want.parameters()])
@@ -55,13 +58,11 @@ def check_fsdp(convert_first):
 
 def as_a_rank():
     """All in one launch, because starting two processes is most of the cost."""
-    from tests.helpers import kernels
-
     alone = one_step_and_scores()
     with ranks.joined(torch.device("cpu")):
         assert dist.get_world_size() == 2
         assert_all_near(one_step_and_scores(), alone)
-        with kernels("always"):  # so that replay runs
+        with kernels("always"):
             check_fsdp(convert_first=True)
             check_fsdp(convert_first=False)
         main(["train", "--model", "cnn", "--epochs", "2", "--device", "cpu"])

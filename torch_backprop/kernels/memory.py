@@ -1,9 +1,9 @@
-"""Memory for kernels' results and scratch space. Faulting in fresh pages costs more than most ops do."""
+"""Memory for kernels' results and scratch space. Faulting in fresh pages costs more than most ops do.
 
-import ctypes
+Huge pages are no cure: a virtual machine whose host reclaims free memory often takes three times as long to fault them.
+"""
+
 import math
-import mmap
-import sys
 
 import torch
 from torch import Tensor
@@ -13,15 +13,6 @@ from torch_backprop.core.layout import Layout
 from torch_backprop.kernels import recording
 
 _CPU = torch.device("cpu")
-_HUGE_PAGE = 2 << 20
-
-
-def _ask_for_huge_pages(tensor: Tensor) -> None:
-    """One fault then does the work of 512. Only pages that lie wholly inside the tensor, so it takes no more room."""
-    start = tensor.data_ptr()
-    first, last = -(-start // _HUGE_PAGE) * _HUGE_PAGE, (start + tensor.nbytes) // _HUGE_PAGE * _HUGE_PAGE
-    if sys.platform == "linux" and first < last:
-        ctypes.pythonapi.madvise(ctypes.c_void_p(first), ctypes.c_size_t(last - first), mmap.MADV_HUGEPAGE)
 
 
 def allocate(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, brief: bool = False) -> Tensor:
@@ -33,9 +24,7 @@ def allocate(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtyp
     if recycler is not None and (storage := recycler.take(size, not brief)) is not None:
         return torch.empty(0, dtype=dtype, device=_CPU).set_(storage, 0, shape, strides)
     tensor = torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
-    if recycler is None:  # every call will fault anew. Within a pass that recycles, huge pages measured no faster.
-        _ask_for_huge_pages(tensor)
-    else:
+    if recycler is not None:
         recycler.add(tensor.untyped_storage())
     return tensor
 

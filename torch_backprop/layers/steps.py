@@ -28,12 +28,18 @@ class SignFunction(StepFunction):
         return x.sign()
 
 
-class RoundFunction(StepFunction):
-    """y is the integer nearest x, and the even one at a tie. dx = 0. Saves nothing."""
+class RoundFunction(Function):
+    """y is the number with so many decimals that is nearest x, and the even one at a tie. dx = 0. Saves nothing."""
+
+    replayable = True
 
     @staticmethod
-    def forward(ctx: Context, x: Tensor) -> Tensor:
-        return x.round()
+    def forward(ctx: Context, x: Tensor, decimals: int) -> Tensor:
+        return x.round(decimals=decimals)
+
+    @staticmethod
+    def backward(ctx: Context, dy: Tensor) -> tuple[Tensor, None]:
+        return torch.zeros_like(dy), None
 
 
 def _compared(input: Tensor) -> Tensor:
@@ -52,8 +58,8 @@ def sign(input: Tensor) -> Tensor:
 
 
 @twin(torch.round)
-def round(input: Tensor) -> Tensor:
-    return apply(RoundFunction, input)
+def round(input: Tensor, *, decimals: int = 0) -> Tensor:
+    return apply(RoundFunction, input, decimals)
 
 
 class Step(nn.Module):

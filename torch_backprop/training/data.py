@@ -42,6 +42,11 @@ class Data:
         _, channels, height, width = self.train.images.shape
         return channels, height, width
 
+    @property
+    def known_as(self) -> str | None:
+        """Which of `NAMES` it is. A folder of that name is not."""
+        return self.source[0] if self.source and self.source[0] in NAMES else None
+
     @functools.cached_property
     def fingerprint(self) -> int:
         """A checksum of all that training reads, by which a resumed run knows its data."""

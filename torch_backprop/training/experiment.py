@@ -44,7 +44,8 @@ def train(
 ) -> dict[str, Any]:
     """Train a model, test it once, and return the metrics. The options are those of the command line.
 
-    `model` is a name, None for the default, or a module. A module is trained in place, except that folds train copies.
+    `model` is a name, None for the default, or a module. A module is trained in place, and `stock` reverts it. Folds
+    train copies.
     """
     given = _checked({"epochs": epochs, "batch_size": batch_size, "lr": lr}, recipe, rule)
     if resume and out is None:

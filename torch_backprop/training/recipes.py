@@ -44,7 +44,7 @@ class Settings:
 
 
 def default_model(data: Data, recipe: str, rule: str) -> str:
-    if data.name == "digits" or RULES[rule].make is not None:
+    if data.known_as == "digits" or RULES[rule].make is not None:
         return "mlp"
     return "wide-cnn" if recipe == "long" and data.shape[0] > 1 else "cnn"
 
@@ -60,17 +60,17 @@ def default_values(data: Data, model: nn.Module, recipe: str, rule: str) -> Reci
 
 def _quick(data: Data, model: nn.Module) -> Recipe:
     (channels, height, width), count = data.shape, len(data.train.labels)
-    if data.name == "digits":
+    if data.known_as == "digits":
         return Recipe(epochs=25, batch_size=48, lr=0.01)
     # Colour images are usually photographs. Grey ones are often writing, which a mirror would change.
-    flip, shift = channels == 3 or data.name == "fashion-mnist", min(height, width) // 16
+    flip, shift = channels == 3 or data.known_as == "fashion-mnist", min(height, width) // 16
     batch_size = min(max(count // 16, 8), 128)
     fewest = min(math.ceil(_FEWEST_STEPS * batch_size / count), _MOST_EPOCHS)
     if any(isinstance(layer, Whitening) for layer in model.modules()):
         return Recipe(max(8, fewest), batch_size, 0.01, shift, flip, warm_up=0.05, label_smoothing=0.2, muon=3.5)
     if not any(isinstance(layer, nn.Conv2d) for layer in model.modules()):
         return Recipe(max(16, fewest), batch_size, 0.002, shift, flip)
-    epochs = {"mnist": 3, "fashion-mnist": 8}.get(data.name)
+    epochs = {"mnist": 3, "fashion-mnist": 8}.get(data.known_as or "")
     return Recipe(epochs or max(10, fewest), batch_size, 0.01 if epochs else 0.005, shift, flip)
 
 

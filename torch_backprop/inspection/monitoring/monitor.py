@@ -122,7 +122,8 @@ class Monitor:
             or is_isolated()
         ):
             return None
-        self._log_updates()
+        if self._before_update and (self.step - self._before_update[0]).bit_count() == 1:  # 1, 2, 4 ... steps on
+            self._log_updates()
         # A rerun needs the weights as they were, which a GPU cannot promise, and must not involve other processes.
         alone = not (torch.distributed.is_available() and torch.distributed.is_initialized())
         can_rerun = alone and all(x.is_cpu for x in tensors_in(inputs))
@@ -177,6 +178,7 @@ class Monitor:
         self.step += 1
 
     def _log(self, traces: list[Trace]) -> None:
+        self._log_updates()
         layers = [layer for trace in traces for layer in trace.layers]
         if any(layer.output is not None and layer.output.is_meta for layer in layers):
             return
@@ -220,7 +222,7 @@ class Monitor:
             for name, (update, size) in ratios.items():
                 if size:
                     self.writer.add_scalar(f"update_ratio/{name}", update / size, step)
-        if any(update for update, _ in ratios.values()) or self.step > step + _LONGEST_ACCUMULATION:
+        if any(update for update, _ in ratios.values()) or self.step >= step + _LONGEST_ACCUMULATION:
             self._before_update = None
 
     def _report(self, alert: Alert) -> None:

@@ -88,15 +88,16 @@ class Trace:
         self._tensors: dict[int, tuple[weakref.ref[Tensor], int]] = {}
 
     def enter(self, path: str, module: nn.Module, inputs: Any) -> None:
+        passes_over = not self.thorough and _is_repeatable(module)
         if self.running:
             self.running[-1].is_leaf = False
             self._claim(self.running[-1], inputs)
-        else:
+        elif not passes_over:
             tensors = self._unseen(inputs)
             self._nodes.update(tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None)
             self.forward += [Sighting(INPUT, "", measures.witness(tensor)) for tensor in tensors]
         self.running.append(_Running(path, module))
-        if not self.thorough and _is_repeatable(module):
+        if passes_over:
             self.passing_over = module
 
     def leave(self, output: Any) -> None:
