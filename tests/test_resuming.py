@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import random
+import shutil
 import signal
 import sys
 import threading
@@ -16,6 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tqdm.auto import tqdm
 
 import torch_backprop as tb
+from tests.helpers import ROOT
 from torch_backprop.training import TrainingError, load, loop, predict, runs, train
 from torch_backprop.training.cli import main
 from torch_backprop.training.trainer import Trainer
@@ -185,3 +187,14 @@ def test_a_checkpoint_that_cannot_be_used_is_left_alone():
     with pytest.raises(SystemExit, match="damaged"):
         main(["train", "--resume", "--out", "run"])
     assert Path("run/checkpoint.pt").read_text() == "not one"
+
+
+def test_a_checkpoint_of_format_1_still_resumes():
+    """The file is of `train digits --model linear --epochs 3`, stopped at step 31. It is never to be written again."""
+    os.mkdir("stored")
+    shutil.copy(ROOT / "tests" / "checkpoints" / "format-1.pt", "stored/checkpoint.pt")
+    main(["train", "--resume", "stored"])
+    main(command("--model linear", "whole"))
+    stored, whole = (runs.load_metrics(Path(name)) for name in ("stored", "whole"))
+    assert [each["epoch"] for each in stored["history"]] == [1, 2, 3]
+    assert stored["test_loss"] == pytest.approx(whole["test_loss"], rel=1e-4)  # it may come from another processor

@@ -1,10 +1,8 @@
 """Which path a call may take. Kernels, bit packing and replay need real memory and nobody tracing the ops."""
 
-import contextlib
 import functools
 import os
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 import torch
@@ -12,6 +10,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from torch_backprop.core import private
+from torch_backprop.core.switch import Switch
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -37,25 +36,13 @@ def kernel_policy() -> str:
     return (os.environ.get(_POLICY) or "auto").lower() if is_compiling() else _parsed(_policy_as_set())
 
 
-class _Formulas(threading.local):
-    only = False
-
-
-_formulas = _Formulas()
-
-
-@contextlib.contextmanager
-def formulas_only() -> Iterator[None]:
-    before, _formulas.only = _formulas.only, True
-    try:
-        yield
-    finally:
-        _formulas.only = before
+formulas_only = Switch()
+"""While it is on, no kernel runs."""
 
 
 def eager_policy() -> str:
     """The kernel policy, or "never" where something is watching the ops."""
-    return "never" if is_compiling() or private.watched() or _formulas.only else _parsed(_policy_as_set())
+    return "never" if is_compiling() or private.watched() or formulas_only.is_on else _parsed(_policy_as_set())
 
 
 def forced() -> bool:

@@ -1,10 +1,8 @@
 """`twin`: what makes a functional a drop-in for its namesake in PyTorch."""
 
-import contextlib
 import enum
 import functools
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -14,6 +12,7 @@ from torch.overrides import has_torch_function_unary
 
 from torch_backprop.core import private
 from torch_backprop.core.routing import past_the_mode, route
+from torch_backprop.core.switch import Switch
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -35,21 +34,8 @@ class Autocast(enum.Enum):
     REFUSED_OFF_CPU = ("float32", "refuse")
 
 
-class _Switch(threading.local):
-    stock = False
-
-
-_switch = _Switch()
-
-
-@contextlib.contextmanager
-def stock_only() -> Iterator[None]:
-    """Within this block and thread, every twin runs PyTorch's own op."""
-    before, _switch.stock = _switch.stock, True
-    try:
-        yield
-    finally:
-        _switch.stock = before
+stock_only = Switch()
+"""While it is on, every twin runs PyTorch's own op."""
 
 
 def twin(
@@ -82,7 +68,7 @@ def twin(
                 and x.dtype in _FLOATS
                 and _ordinary((*args, *kwargs.values()) if kwargs else args)
                 and x.numel() > 0
-                and (compiling or not _switch.stock)
+                and (compiling or not stock_only.is_on)
             ):
                 if autocast is not None and private.autocast_active():
                     result = with_autocast(autocast, ours, x, *args, **kwargs)

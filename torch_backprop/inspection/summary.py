@@ -70,7 +70,7 @@ def summary(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Summary:
     model, the inputs and the random generators are left as they were.
     """
     rows = _survey(model, inputs, keywords)
-    with stock_only():
+    with stock_only.turned_on():
         stock_rows = _survey(model, inputs, keywords)
     for key, stock in stock_rows.items():
         rows.setdefault(key, Row(stock.layer, stock.kind, stock.shape, "none", 0)).stock_held = stock.held

@@ -9,7 +9,7 @@ import functools
 import inspect
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from torch_backprop.core import Function, application, private, routing
+from torch_backprop.core.switch import Switch
 from torch_backprop.rules.base import Layer, Rule
 from torch_backprop.rules.families import family
 from torch_backprop.rules.ruled import Error, Site, ruled
@@ -61,20 +62,14 @@ class _Frame:
 class _State(threading.local):
     frame: _Frame | None = None
     as_stock = False
-    suspended = False
 
 
-_state = _State()
+_state, _suspension = _State(), Switch()
 
 
-@contextlib.contextmanager
-def suspended() -> Iterator[None]:
+def suspended() -> contextlib.AbstractContextManager[None]:
     """A forward pass in this block and thread ignores every rule, so its backward gives the true gradient."""
-    before, _state.suspended = _state.suspended, True
-    try:
-        yield
-    finally:
-        _state.suspended = before
+    return _suspension.turned_on()
 
 
 def _replace(op: type[Function], args: tuple[Any, ...]) -> tuple[type[Function], tuple[Any, ...]]:
@@ -140,7 +135,7 @@ class RuledForward:
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         forward, outer = self._plain(), _state.frame
-        if _state.suspended:
+        if _suspension.is_on:
             return forward(*args, **kwargs)
         self._refuse_tracers(args, kwargs)
         errors = {**(outer.errors if outer else {}), **{each.use: Error() for each in self.bindings if each.is_root}}

@@ -33,7 +33,7 @@ def ruled(op: type[Function]) -> type[Function]:
     def forward(ctx: Context, *arguments: Any) -> Any:
         *args, site = arguments
         inner = Context(ctx.needs_input_grad[:-1])
-        with paths.formulas_only() if site.as_stock else contextlib.nullcontext():
+        with paths.formulas_only.turned_on() if site.as_stock else contextlib.nullcontext():
             y = op.forward(inner, *args)
         if not isinstance(y, Tensor):
             raise TypeError(f"a rule cannot apply to {op.__name__}, which has several outputs")
