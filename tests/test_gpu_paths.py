@@ -18,7 +18,7 @@ from torch_backprop.kernels import fusion
 from torch_backprop.layers.rectifiers import rectified
 from torch_backprop.layers.sums import itself
 
-# Generating code for every formula takes about a quarter of an hour. Tracing them finds nearly all faults.
+# Generating code for every formula takes several minutes. Tracing them finds nearly all faults.
 BACKEND = os.environ.get("TEST_COMPILE_BACKEND", "eager")
 
 

@@ -26,7 +26,8 @@ def accuracy(scores):
 def trained(sizes):
     layers = [layer for pair in itertools.pairwise(sizes) for layer in (nn.Linear(*pair), nn.ReLU())]
     net, steps = nn.Sequential(*layers[:-1]), 4000 if options.data else 600
-    optimizer = torch.optim.AdamW(net.parameters(), 0.002 if options.data else 0.02, weight_decay=0.3)
+    rate, decay = (0.002, 0.01) if options.data else (0.02, 1e-4)  # decay keeps noise out of the templates
+    optimizer = torch.optim.Adam(net.parameters(), rate, weight_decay=decay)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
     for rows in torch.randint(len(x), (steps, 128)):
         optimizer.zero_grad()

@@ -1,6 +1,7 @@
 """The `torch-backprop` command."""
 
 import argparse
+import logging
 import math
 import sys
 import threading
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
+from tqdm.contrib.logging import logging_redirect_tqdm
 
 import torch_backprop
 from torch_backprop.rules import RuleError
@@ -116,7 +118,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = _parser().parse_args(arguments)
     before, threading.excepthook = threading.excepthook, _quiet_about_files
     try:
-        (_train if options.command == "train" else _predict)(options)
+        with logging_redirect_tqdm([logging.getLogger("torch_backprop")]):  # or alerts would run into the progress bar
+            (_train if options.command == "train" else _predict)(options)
     except (TrainingError, RuleError, OSError) as error:
         sys.exit(f"torch-backprop: error: {' '.join(str(error).splitlines())}")
     except torch.OutOfMemoryError:
