@@ -104,6 +104,7 @@ def test_where_compiling_fails_the_formula_runs_as_written(fused):
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.skipif(torch.__version__ < "2.14" and not torch.cuda.is_available(), reason="indexing them needs a driver")
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_both_passes_on_fake_cuda_tensors(case):
     """They have a device and no values, so a stray CPU tensor raises, as does whatever would wait for a GPU."""

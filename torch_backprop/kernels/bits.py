@@ -13,7 +13,7 @@ _WORDS = {1: torch.int64, 2: torch.int32, 4: torch.int16}  # the integer whose b
 
 @accelerated
 def squeezed(values: Tensor, bits: int, layout: Layout) -> Tensor:
-    spread = values.new_zeros(padded_count(layout.elements), dtype=torch.uint8)
+    spread = values.new_zeros(padded_count(values.numel()), dtype=torch.uint8)
     spread.as_strided(*layout).copy_(values)
     # One multiplication lines the bytes of a word up side by side in its top byte.
     top = 8 * (8 // bits - 1)

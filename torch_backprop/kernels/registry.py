@@ -37,7 +37,7 @@ KERNELS = {
     "resample_adjoint": ("resampling.resample_adjoint", _FEW, "13ce9c21"),
     "bag_totals": ("bags.bag_totals", _SOME, "e51a10bc"),
     "bag_totals_backward": ("bags.bag_totals_backward", _SOME, "9fce053a"),
-    "squeezed": ("bit_loops.squeezed", _FEW, "2f4e0fff"),
+    "squeezed": ("bit_loops.squeezed", _FEW, "24fe8595"),
     "stretched": ("bit_loops.stretched", _FEW, "3c9df2ac"),
     "statistics": ("norms.statistics", _ANY, "c9011e0c"),
     "running_statistics": ("norms.running_statistics", 16, "e2339231"),
