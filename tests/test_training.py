@@ -180,6 +180,11 @@ def test_a_missing_gpu_gives_one_line(monkeypatch):
         main(["train", "--device", "cuda"])
 
 
+def test_a_batch_too_small_for_batch_norm_gives_one_line(without_pictures):
+    with pytest.raises(TrainingError, match="raise --batch-size"):
+        train(nn.Sequential(nn.Flatten(), nn.BatchNorm1d(64), nn.Linear(64, 10)), load("digits"), batch_size=1)
+
+
 def test_the_schedule_rises_and_falls():
     rates = [share_of_peak(step, 100, 0.2) for step in range(100)]
     assert rates[:20] == sorted(rates[:20])

@@ -1,5 +1,6 @@
 """A model in training: its steps, its scores, and all that a checkpoint must hold."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 import torch_backprop as tb
 from torch_backprop import rules
-from torch_backprop.core import private
+from torch_backprop.core import private, widen
 from torch_backprop.training import batches, ranks
 from torch_backprop.training.data import Split
 from torch_backprop.training.errors import TrainingError
@@ -61,10 +62,13 @@ class Trainer:
         return self._epoch[1].augmented(mine), len(mine) / len(whole)
 
     def _scores(self, model: nn.Module, images: Tensor) -> Tensor:
-        if not self.settings.amp:
-            return model(self.scaling(images))
-        with torch.autocast(self.device.type, self._half):
-            return model(self.scaling(images)).float()
+        try:
+            with torch.autocast(self.device.type, self._half) if self.settings.amp else contextlib.nullcontext():
+                return widen(model(self.scaling(images)))
+        except ValueError as error:
+            if len(images) > 1 or not model.training:
+                raise
+            raise TrainingError(f"one image is too few for this model, so raise --batch-size: {error}") from error
 
     def _losses(self, scores: Tensor, labels: Tensor) -> Tensor:
         return self._cross_entropy(scores, labels, reduction="none", label_smoothing=self.recipe.label_smoothing)
