@@ -100,10 +100,18 @@ def test_each_rule_learns_with_its_defaults(rule, without_pictures):
         assert sum(angles[1:]) / len(angles[1:]) < 90
 
 
+@pytest.mark.parametrize("rule", ["node-perturbation", "weight-perturbation"])
+def test_an_estimator_moves_running_statistics_once_a_step(rule, without_pictures):
+    model = nn.Sequential(nn.Flatten(), nn.BatchNorm1d(64), nn.Linear(64, 10))
+    train(model, load("digits"), epochs=1, rule=rule)
+    assert model[1].num_batches_tracked == 26
+
+
 def test_a_rule_comes_off_a_model_of_your_own_and_must_fit_it(without_pictures):
     model, data = nn.Sequential(nn.Flatten(), nn.Linear(64, 10)), load("digits")
     train(model, data, "run", epochs=1, rule="feedback-alignment")
     assert not hasattr(model[1], "feedback")
+    assert not model.training
     with pytest.raises(TrainingError, match="a model of your own"):
         next(predict("run", []))
     with pytest.raises(TrainingError, match="does not fit this model"):

@@ -16,7 +16,6 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _POLICY = "TORCH_BACKPROP_KERNELS"
-_FORCING = ("always", "fused")
 _policy_as_set = private.environment_reader(_POLICY)
 
 # Below these element counts the bookkeeping costs more than it gains.
@@ -47,7 +46,7 @@ def eager_policy() -> str:
 
 def forced() -> bool:
     """Should tuned paths run even where they are slower? Tests use this to reach them with small inputs."""
-    return _parsed(_policy_as_set()) in _FORCING
+    return _parsed(_policy_as_set()) in ("always", "fused")
 
 
 def eager() -> bool:
@@ -77,7 +76,7 @@ def worth_packing(tensor: Tensor) -> bool:
 
 def replay_threshold() -> int:
     """The fewest elements that are worth replaying."""
-    return 1 if _parsed(_policy_as_set()) in _FORCING else REPLAY_ELEMENTS
+    return 1 if forced() else REPLAY_ELEMENTS
 
 
 def kernel_address(tensor: Tensor) -> int:

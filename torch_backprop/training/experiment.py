@@ -44,8 +44,8 @@ def train(
 ) -> dict[str, Any]:
     """Train a model, test it once, and return the metrics. The options are those of the command line.
 
-    `model` is a name, None for the default, or a module. A module is trained in place, and `stock` reverts it. Folds
-    train copies.
+    `model` is a name, None for the default, or a module. A module is trained in place and left in eval mode, and
+    `stock` reverts it. Folds train copies.
     """
     given = _checked({"epochs": epochs, "batch_size": batch_size, "lr": lr}, recipe, rule)
     if resume and out is None:
@@ -95,6 +95,7 @@ def _complete(trainer: Trainer, data: Data, validation: Split, folder: Path, fol
             print(f"Stopped. To go on, run:\ntorch-backprop train --resume {shlex.quote(str(folder))}", file=sys.stderr)
         raise
     finally:
+        trainer.model.eval()
         if trainer.rule:
             trainer.rule.remove()
 

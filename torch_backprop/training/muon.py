@@ -31,7 +31,9 @@ class Muon(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             for weight in (each for each in group["params"] if each.grad is not None):
-                velocity = self.state[weight].setdefault("velocity", torch.zeros_like(weight))
+                if not self.state[weight]:
+                    self.state[weight]["velocity"] = torch.zeros_like(weight)
+                velocity = self.state[weight]["velocity"]
                 velocity.mul_(group["momentum"]).add_(weight.grad)
                 ahead = weight.grad.add(velocity, alpha=group["momentum"])
                 weight.mul_(len(weight) ** 0.5 / weight.norm())

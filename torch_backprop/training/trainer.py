@@ -83,14 +83,19 @@ class Trainer:
         (torch.cuda.default_generators[self.device.index] if on_gpu else torch.default_generator).manual_seed(seed)
         batch, share = self.next_batch()
         self.model.zero_grad()
-        with torch.set_grad_enabled(self.estimator is None):
+        scores = torch.empty(0)
+
+        def losses() -> Tensor:
+            nonlocal scores  # an estimator's last pass is the one without noise
             scores = self._scores(self._shared, batch.images)
-            loss = self._losses(scores, batch.labels).mean()
+            return self._losses(scores, batch.labels)
+
         if self.estimator is None:
+            loss = losses().mean()
             self._scaler.scale(loss * (share * ranks.count())).backward()  # the ranks' gradients are averaged
         else:
             self.estimator.generator.manual_seed(seed + 1)
-            self.estimator(self.model, self.losses_on(batch))
+            loss = self.estimator(self.model, losses)
             ranks.add_up([each.grad.mul_(share) for each in self.model.parameters() if each.grad is not None])
         return torch.stack([loss.detach(), (scores.argmax(1) == batch.labels).float().mean()]) * share
 
