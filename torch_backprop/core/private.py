@@ -193,9 +193,13 @@ BATCH_NORM = torch.nn.modules.batchnorm._BatchNorm
 TENSOR_TABLES = ("_parameters", "_buffers")
 
 
-def profiler_range(name: str) -> Any:
-    """A context that torch.profiler shows under this name, or None while it is off."""
-    return _C._profiler._RecordFunctionFast(name) if torch.autograd.profiler._is_profiler_enabled else None
+profiling: Callable[[], bool] = functools.partial(getattr, torch.autograd.profiler, "_is_profiler_enabled")
+
+# A context that torch.profiler shows under this name.
+profiler_range: Callable[[str], Any] = _C._profiler._RecordFunctionFast
+
+# `torch.empty_strided` on the CPU, without the dispatcher: (shape, strides, dtype), where the first two are tuples.
+empty_strided: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor] = _C._dynamo.guards._empty_strided_cpu
 
 
 def output_padding(layer: Any, x: Tensor, output_size: Any) -> Any:

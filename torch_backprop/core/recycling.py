@@ -16,8 +16,7 @@ from torch import Tensor, UntypedStorage
 
 from torch_backprop.core import ledger, paths, private
 
-SMALLEST_BYTES = 1 << 20
-_WORTH_SPLITTING = 4 << 20
+SMALLEST_BYTES = 4 << 20  # malloc reuses smaller buffers by itself
 _SLACK = 32
 _OURS = "torch_backprop_recyclable"  # an attribute of the storages that kernels allocate
 
@@ -118,7 +117,7 @@ def apart(dy: Tensor) -> tuple[Tensor, Tensor]:
 
     It refuses to for a storage that Python has seen, as every recycled one is, and would fault in a third.
     """
-    if not paths.eager() or torch.is_grad_enabled() or dy.nbytes < _WORTH_SPLITTING or not paths.plain(dy):
+    if not paths.eager() or torch.is_grad_enabled() or dy.nbytes < SMALLEST_BYTES or not paths.plain(dy):
         return dy, dy
     found, handle = current_bin(), private.storage_handle(dy.untyped_storage())
     if found is None or handle not in found.sizes:

@@ -16,6 +16,7 @@ from torch_backprop.core.layout import layout_in, memory_format
 from torch_backprop.kernels import memory
 from torch_backprop.kernels.runtime import Scratch, ceil_div, share
 from torch_backprop.kernels.simd import LANES, Array, copy_transposed, device_function, inlined, load, store
+from torch_backprop.kernels.wishes import wish
 
 
 class Images(NamedTuple):
@@ -145,6 +146,19 @@ def _patch_mover(move_run: Any, reading: bool) -> Any:
 
 
 read_patch, write_patch = _patch_mover(read_run, reading=True), _patch_mover(write_run, reading=False)
+
+
+@device_function
+def wish_patch(wishes: Array, batch: Images, image: int, images: int, start: int, stop: int, patch: Patch) -> None:
+    """Wish for this patch of some images and channels."""
+    top, bottom = max(patch.top, 0), min(patch.top + patch.height, batch.pixels // batch.width)
+    left, right = max(patch.left, 0), min(patch.left + patch.width, batch.width)
+    for each in range(image, image + images):
+        corner = each * batch.image_step + start * batch.channel_step + (top * batch.width + left) * batch.pixel_step
+        if batch.pixel_step > 1:
+            wish(wishes, batch.data, corner, (right - left) * batch.pixel_step, batch.width * batch.pixel_step, bottom - top)
+        else:
+            wish(wishes, batch.data, corner, (bottom - top - 1) * batch.width + right - left, batch.channel_step, stop - start)
 
 
 @inlined

@@ -1,36 +1,42 @@
-"""Memory for kernels' results and scratch space. Faulting in fresh pages costs more than most ops do.
-
-Huge pages are no cure: a virtual machine whose host reclaims free memory often takes three times as long to fault them.
-"""
+"""Memory for kernels' results and scratch space. Faulting in fresh pages costs more than most ops do."""
 
 import math
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
-from torch_backprop.core import recycling
+from torch_backprop.core import private, recycling
 from torch_backprop.core.layout import Layout
-from torch_backprop.kernels import recording
-
-_CPU = torch.device("cpu")
+from torch_backprop.kernels import pages, recording
 
 
-def allocate(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, brief: bool = False) -> Tensor:
-    """A `brief` tensor is gone by the end of its op, so it may borrow a storage that is too large."""
+def _storage(size: int, exactly: bool) -> UntypedStorage:
+    recycler = recycling.current_bin()
+    storage = None if recycler is None else recycler.take(size, exactly)
+    if storage is None:
+        storage = private.empty_strided((size,), (1,), torch.uint8).untyped_storage()
+        pages.fault_in(storage.data_ptr(), size)
+        if recycler is not None:
+            recycler.add(storage)
+    return storage
+
+
+def allocate(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     size = math.prod(shape) * dtype.itemsize
     if size < recycling.SMALLEST_BYTES:
-        return torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
-    recycler = recycling.current_bin()
-    if recycler is not None and (storage := recycler.take(size, not brief)) is not None:
-        return torch.empty(0, dtype=dtype, device=_CPU).set_(storage, 0, shape, strides)
-    tensor = torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
-    if recycler is not None:
-        recycler.add(tensor.untyped_storage())
-    return tensor
+        return private.empty_strided(shape, strides, dtype)
+    return private.empty_strided((0,), (1,), dtype).set_(_storage(size, exactly=True), 0, shape, strides)
+
+
+def scratch(size: int) -> Tensor | UntypedStorage:
+    """At least this many bytes. They are gone by the end of the launch, so they may borrow a larger storage."""
+    if size < recycling.SMALLEST_BYTES:
+        return private.empty_strided((size,), (1,), torch.uint8)
+    return _storage(size, exactly=False)
 
 
 def empty(layout: Layout, dtype: torch.dtype = torch.float32) -> Tensor:
-    return recording.allocated(allocate(*layout, dtype))
+    return recording.allocated(allocate(tuple(layout.shape), layout.strides, dtype))
 
 
 def dense(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -39,4 +45,4 @@ def dense(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
 
 def conforming(tensor: Tensor, layout: Layout) -> Tensor:
     """The tensor, or a copy of it, in this layout."""
-    return tensor if layout.matches(tensor) else allocate(*layout, tensor.dtype).copy_(tensor)
+    return tensor if layout.matches(tensor) else allocate(tuple(layout.shape), layout.strides, tensor.dtype).copy_(tensor)

@@ -12,6 +12,7 @@ from numba.extending import intrinsic
 from torch_backprop.kernels import simd
 from torch_backprop.kernels.runtime import Scratch
 from torch_backprop.kernels.simd import LANES, Array, copy_transposed, device_function, load, store
+from torch_backprop.kernels.wishes import next_wish
 
 # A block of the result stays in registers: 6 rows by 4 vectors with AVX-512, and by 1 vector otherwise.
 PANEL = LANES * (4 if simd.AVX512 else 1)
@@ -35,20 +36,11 @@ class Packed(NamedTuple):
     panel_step: int
 
 
-@intrinsic
-def _address(typer: Any, array: Any, at: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        data = context.make_array(array)(context, builder, args[0]).data
-        return builder.ptrtoint(builder.gep(data, [args[1]]), context.get_value_type(types.intp))
-
-    return types.intp(array, types.intp), generate
-
-
 def _register_block(rows: int, vectors: int) -> Any:
     @intrinsic
     def block(typer: Any, a: Any, b: Any, c: Any, places: Any, depth: Any, accumulate: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            a_at, row_step, depth_step, b_at, c_at, c_step, ahead, pace = cgutils.unpack_tuple(builder, args[3])
+            a_at, row_step, depth_step, b_at, c_at, c_step, ahead, pace, wished, wished_pace = cgutils.unpack_tuple(builder, args[3])
             index, floats = simd.index, context.get_value_type(simd.FLOATS)
 
             def vector_at(slot: int, start: Any, offset: int) -> Any:
@@ -63,6 +55,7 @@ def _register_block(rows: int, vectors: int) -> Any:
             sums = {cell: cgutils.alloca_once_value(builder, floats(None)) for cell in cells}
             with cgutils.for_range(builder, args[4]) as loop:
                 simd.prefetch(builder, along(ahead, loop.index, pace))
+                simd.prefetch(builder, along(wished, loop.index, wished_pace))
                 b_row, a_column = along(b_at, loop.index, index(PANEL)), along(a_at, loop.index, depth_step)
                 right = [builder.load(vector_at(1, b_row, vector * LANES), align=4) for vector in range(vectors)]
                 for row in range(rows):
@@ -81,7 +74,7 @@ def _register_block(rows: int, vectors: int) -> Any:
             for cell in cells:
                 builder.store(builder.load(sums[cell]), targets[cell], align=4)
 
-        return types.void(a, b, c, types.UniTuple(types.intp, 8), types.intp, types.boolean), generate
+        return types.void(a, b, c, types.UniTuple(types.intp, 10), types.intp, types.boolean), generate
 
     return block
 
@@ -90,16 +83,21 @@ def _strip(vectors: int) -> Any:
     six, four, two, one = (_register_block(rows, vectors) for rows in (6, 4, 2, 1))
 
     @device_function
-    def strip(a: Matrix, b: Array, b_at: int, c: Matrix, rows: int, depth: int, accumulate: bool) -> None:
+    def strip(a: Matrix, b: Array, b_at: int, c: Matrix, rows: int, depth: int, accumulate: bool, wishes: Array) -> None:
         # While it multiplies, a block prefetches what comes next of whichever is larger: b, or the sums in c.
-        row, streams_c = 0, rows > 2 * depth and c.row_step == PANEL
-        ahead = _address(b, b_at + depth * PANEL)
+        row, streams_c, per_step = 0, rows > 2 * depth and c.row_step == PANEL, (1 << 16) // depth + 1
+        ahead = simd.address_of(b, b_at + depth * PANEL)
+        end = simd.address_of(c.data, len(c.data)) if streams_c else simd.address_of(b, len(b))
         pace = 4 * PANEL * 8 // depth if streams_c else min(4 * PANEL // (rows // 6 + 1) + 1, 64)
         while row < rows:
             c_at, left = c.start + row * c.row_step, rows - row
             if streams_c:
-                ahead = _address(c.data, c_at + 6 * PANEL)
-            here = (a.start + row * a.row_step, a.row_step, a.column_step, b_at, c_at, c.row_step, ahead, pace)
+                ahead = simd.address_of(c.data, c_at + 6 * PANEL)
+            if ahead + depth * pace > end:  # what lies beyond may be another thread's
+                ahead, pace = end - 1, 0
+            wished, size = (ahead, 0) if wishes is None else next_wish(wishes)
+            fetches = ahead, pace, wished, size * per_step >> 16
+            here = (a.start + row * a.row_step, a.row_step, a.column_step, b_at, c_at, c.row_step, *fetches)
             ahead += depth * pace
             if left > 8 or 6 <= left <= 7:  # eight rows go as four and four
                 six(a.data, b, c.data, here, depth, accumulate)
@@ -122,7 +120,7 @@ _half, _whole = (_strip(2), _strip(4)) if simd.AVX512 else (_narrow, _narrow)
 
 
 @device_function
-def multiply(a: Matrix, b: Packed, c: Matrix, rows: int, depth: int, columns: int, accumulate: bool) -> None:
+def multiply(a: Matrix, b: Packed, c: Matrix, rows: int, depth: int, columns: int, accumulate: bool, wishes: Array = None) -> None:
     """c = a @ b, or c += a @ b. The rows of c are contiguous, with room for `columns` rounded up to whole vectors."""
     column = 0
     while column < columns:
@@ -132,7 +130,7 @@ def multiply(a: Matrix, b: Packed, c: Matrix, rows: int, depth: int, columns: in
         for done in range(0, depth, _DEPTH):
             source = Matrix(a.data, a.start + done * a.column_step, a.row_step, a.column_step)
             b_at = b.start + column // PANEL * b.panel_step + done * PANEL + column % PANEL
-            arguments = (source, b.data, b_at, target, rows, min(depth - done, _DEPTH), accumulate or done > 0)
+            arguments = (source, b.data, b_at, target, rows, min(depth - done, _DEPTH), accumulate or done > 0, wishes)
             if width == PANEL:
                 _whole(*arguments)
             elif width > LANES:

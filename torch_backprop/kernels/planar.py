@@ -22,10 +22,11 @@ from torch_backprop.kernels.microkernel import (
     packed_size,
     scratch_matrix,
 )
-from torch_backprop.kernels.runtime import Kernel, Scratch, parts_for, share
+from torch_backprop.kernels.runtime import Kernel, Scratch, ceil_div, parts_for, share
 from torch_backprop.kernels.simd import LANES, Array, fill, inlined, store
 from torch_backprop.kernels.totals import summed
-from torch_backprop.kernels.unfolding import Axes, Unfolded, aim, axes_of, fold, one_tap, put, unfold, unfolded
+from torch_backprop.kernels.unfolding import Axes, Unfolded, aim, axes_of, fold, one_tap, put, unaimed, unfold, unfolded, wish_columns
+from torch_backprop.kernels.wishes import forget, wish_list
 
 _CACHE = 80 << 10  # elements of one scratch matrix
 
@@ -41,6 +42,7 @@ class Split(NamedTuple):
     columns: int  # at a time
     channels: int  # inputs at a time
     padded: int
+    unit: int  # pieces start at multiples of this many columns
 
 
 @inlined
@@ -52,8 +54,13 @@ def _my_jobs(split: Split, part: int, parts: int) -> tuple[int, int]:
 def _job(split: Split, job: int, channels: int, columns: int) -> tuple[int, int, int, int, int]:
     """Its group, and its share of these channels and of these columns."""
     top, bottom = share(channels, job // split.pieces % split.slices, split.slices)
-    left, right = share(columns, job % split.pieces, split.pieces)
-    return job // (split.pieces * split.slices), top, bottom, left, right
+    left, right = share(ceil_div(columns, split.unit), job % split.pieces, split.pieces)
+    return job // (split.pieces * split.slices), top, bottom, left * split.unit, min(right * split.unit, columns)
+
+
+@inlined
+def _next_block(split: Split, first: int, right: int) -> tuple[int, int]:
+    return first + split.columns, min(first + 2 * split.columns, right)
 
 
 @inlined
@@ -72,22 +79,26 @@ def _convolve(
     split: Split,
     fields: Unfolded,
     out: Unfolded,
+    wishes: Array,
 ) -> None:
     depth, total = split.inputs * fields.taps, y.count * y.pixels
+    unaimed(fields), unaimed(out)
     for job in range(*_my_jobs(split, part, parts)):
-        group, top, bottom, left, right = _job(split, job, split.outputs, (total + PANEL - 1) // PANEL)
-        top, rows, right = group * split.outputs + top, bottom - top, min(right * PANEL, total)
-        for first in range(left * PANEL, right, split.columns):
+        group, top, bottom, left, right = _job(split, job, split.outputs, total)
+        top, rows = group * split.outputs + top, bottom - top
+        for first in range(left, right, split.columns):
             columns = min(split.columns, right - first)
-            aim(fields, x, first, columns)
-            if split.padded or columns % LANES:
+            if aim(fields, x, first, columns) and (split.padded or columns % LANES):
                 fill(fields.data, 0.0)
+            forget(wishes)
+            wish_columns(wishes, out, y, top, rows, first, first + columns)
+            wish_columns(wishes, fields, x, group * split.inputs, split.inputs, *_next_block(split, first, right))
             for channel in range(0, split.inputs, split.channels):
                 channels = min(split.channels, split.inputs - channel)
                 unfold(x, group * split.inputs + channel, channels, fields)
                 filters = Matrix(weight, top * depth + channel * fields.taps, depth, 1)
                 packed = Packed(fields.data, 0, fields.panel_step)
-                multiply(filters, packed, _as_matrix(out), rows, channels * fields.taps, columns, channel > 0)
+                multiply(filters, packed, _as_matrix(out), rows, channels * fields.taps, columns, channel > 0, wishes)
             aim(out, y, first, columns)
             put(out, y, top, rows, bias)
 
@@ -105,14 +116,16 @@ def _scatter(
     gradients: Unfolded,
     filters: Matrix,
     fields: Unfolded,
+    wishes: Array,
 ) -> None:
     """The pieces are whole images, so no two jobs add to one pixel."""
     depth = split.inputs * fields.taps
+    unaimed(fields), unaimed(gradients)
     for job in range(*_my_jobs(split, part, parts)):
-        group, top, bottom, image, last = _job(split, job, split.inputs, dy.count)
-        offset = group * split.inputs
-        for first in range(image * dy.pixels, last * dy.pixels, split.columns):
-            columns = min(split.columns, last * dy.pixels - first)
+        group, top, bottom, left, right = _job(split, job, split.inputs, dy.count * dy.pixels)
+        offset, image = group * split.inputs, left // dy.pixels
+        for first in range(left, right, split.columns):
+            columns = min(split.columns, right - first)
             while overlapping and image * dy.pixels < first + columns:
                 for channel in range(offset + top, offset + bottom):
                     start, shift = (
@@ -122,9 +135,11 @@ def _scatter(
                     for pixel in range(0, dx.pixels, LANES):
                         store(dx.data, start + pixel, dx.pixels - pixel, shift)
                 image += 1
-            if columns % LANES:
+            if aim(gradients, dy, first, columns) and columns % LANES:
                 fill(gradients.data, 0.0)
-            aim(gradients, dy, first, columns)
+            forget(wishes)
+            wish_columns(wishes, gradients, dy, group * split.outputs, split.outputs, *_next_block(split, first, right))
+            wish_columns(wishes, fields, dx, offset + top, bottom - top, *_next_block(split, first, right))
             unfold(dy, group * split.outputs, split.outputs, gradients)
             aim(fields, dx, first, columns)
             for channel in range(top, bottom, split.channels):
@@ -135,7 +150,8 @@ def _scatter(
                     Matrix(filters.data, 0, 1, filters.row_step),
                     Packed(gradients.data, 0, gradients.panel_step),
                 )
-                multiply(transposed, packed, _as_matrix(fields), channels * fields.taps, split.outputs, columns, False)
+                sizes = channels * fields.taps, split.outputs, columns
+                multiply(transposed, packed, _as_matrix(fields), *sizes, False, wishes)
                 if overlapping:
                     fold(fields, dx, offset + channel, channels)
                 else:
@@ -154,9 +170,11 @@ def _correlate(
     gradients: Unfolded,
     room: Array,
     sums: Matrix,
+    wishes: Array,
 ) -> None:
     """`dweight` has a gradient for each piece."""
     depth = split.inputs * fields.taps
+    unaimed(fields), unaimed(gradients)
     for job in range(*_my_jobs(split, part, parts)):
         group, top, bottom, left, right = _job(
             split, job, (split.inputs - 1) // split.channels + 1, dy.count * dy.pixels
@@ -165,17 +183,19 @@ def _correlate(
             channels = min(split.channels, split.inputs - channel)
             for first in range(left, right, split.columns):
                 columns = min(split.columns, right - first)
-                if split.padded:
+                if aim(fields, x, first, columns) and split.padded:
                     fill(fields.data, 0.0)
+                forget(wishes)
+                ahead = _next_block(split, first, right)
+                wish_columns(wishes, gradients, dy, group * split.outputs, split.outputs, *ahead)
+                wish_columns(wishes, fields, x, group * split.inputs + channel, channels, *ahead)
                 if right - left > split.columns or channel == top * split.channels:
                     aim(gradients, dy, first, columns)
                     unfold(dy, group * split.outputs, split.outputs, gradients)
-                    aim(fields, x, first, columns)
                 unfold(x, group * split.inputs + channel, channels, fields)
                 packed = pack(Matrix(fields.data, 0, 1, fields.row_step), columns, channels * fields.taps, room)
-                multiply(
-                    _as_matrix(gradients), packed, sums, split.outputs, columns, channels * fields.taps, first > left
-                )
+                sizes = split.outputs, columns, channels * fields.taps
+                multiply(_as_matrix(gradients), packed, sums, *sizes, first > left, wishes)
             start = (job % split.pieces * split.groups + group) * split.outputs * depth + channel * fields.taps
             copy_rows(sums, Matrix(dweight, start, depth, 1), split.outputs, channels * fields.taps, 1.0)
 
@@ -202,6 +222,19 @@ def _ways(threads: int, groups: int) -> int:
     return threads // math.gcd(threads, groups)
 
 
+def _blocks(y: Images, pieces: int, most: int, room: int, multiple: int) -> tuple[int, int]:
+    """The columns in a block, about `most` and within `room`, and the unit that pieces are cut by.
+
+    Blocks of whole images all have the same runs, which are then listed once.
+    """
+    images = math.ceil(y.count / pieces)
+    columns = _even(images, max(most // y.pixels, 1)) * y.pixels
+    full = columns >= 0.94 * math.ceil(columns / LANES) * LANES and images * pieces <= 1.06 * y.count
+    if full and columns <= max(most, room):
+        return columns, y.pixels
+    return _even(math.ceil(y.count * y.pixels / pieces), most, multiple), multiple
+
+
 def _is_padded(axes: Axes) -> bool:
     return any(axis.padding for axis in axes)
 
@@ -213,10 +246,11 @@ def convolve(x: Images, weight: Tensor, bias: Tensor, geometry: Any, y: Images) 
     slices, pieces = _divided(_ways(threads, groups), outputs, math.ceil(total / PANEL), outputs > 2 * total)
     slices *= math.ceil(outputs / slices / 512)
     rows, channels = math.ceil(outputs / slices), _even(inputs, 256 // taps)
-    columns = _even(math.ceil(total / pieces), min(_CACHE // max(rows, channels * taps), 512) // PANEL * PANEL, PANEL)
-    split = Split(groups, inputs, outputs, slices, pieces, columns, channels, _is_padded(axes))
+    room = _CACHE // max(rows, channels * taps)
+    columns, unit = _blocks(y, pieces, min(room, 512) // PANEL * PANEL, room, PANEL)
+    split = Split(groups, inputs, outputs, slices, pieces, columns, channels, _is_padded(axes), unit)
     scratch = unfolded(axes, channels, columns, True), unfolded(one_tap(y.pixels), rows, columns, False)
-    _convolve(threads, x, weight.contiguous(), bias, y, split, *scratch)
+    _convolve(threads, x, weight.contiguous(), bias, y, split, *scratch, wish_list())
     return y.data
 
 
@@ -227,10 +261,10 @@ def convolve_transposed(dy: Images, weight: Tensor, bias: Tensor, geometry: Any,
     slices, pieces = _divided(_ways(threads, groups), inputs, dy.count, inputs * taps > total)
     channels = _even(math.ceil(inputs / slices), 96 // taps if taps == 1 else 144 // taps)
     most = min(max(_CACHE // outputs, 2 * PANEL), 512) // PANEL * PANEL
-    columns = _even(math.ceil(dy.count / pieces) * dy.pixels, most, PANEL)
-    split = Split(groups, inputs, outputs, slices, pieces, columns, channels, False)
+    columns, _ = _blocks(dy._replace(count=math.ceil(dy.count / pieces)), 1, most, 0, PANEL)
+    split = Split(groups, inputs, outputs, slices, pieces, columns, channels, False, dy.pixels)
     gradients, fields = unfolded(one_tap(dy.pixels), outputs, columns, True), unfolded(axes, channels, columns, False)
-    scratch = gradients, scratch_matrix(outputs, channels * taps), fields
+    scratch = gradients, scratch_matrix(outputs, channels * taps), fields, wish_list()
     _scatter(threads, dy, weight.contiguous(), bias, dx, split, axes != one_tap(dx.pixels), *scratch)
     return dx.data
 
@@ -239,7 +273,7 @@ def weight_gradient(dy: Images, x: Images, shape: tuple[int, ...], geometry: Any
     axes, groups = axes_of(x.data.shape, dy.data.shape, shape, geometry), geometry.groups
     inputs, outputs, total, taps = shape[1], shape[0] // groups, dy.count * dy.pixels, math.prod(shape[2:])
     threads = _threads(dy, shape)
-    slices, pieces = _divided(_ways(threads, groups), inputs, total, 4 * inputs * taps > total)
+    slices, pieces = _divided(_ways(threads, groups), inputs, math.ceil(total / LANES), 4 * inputs * taps > total)
 
     def waste(channels: int) -> float:
         """Each step fills whole vectors, and reads the gradients again."""
@@ -247,9 +281,10 @@ def weight_gradient(dy: Images, x: Images, shape: tuple[int, ...], geometry: Any
 
     widest = max(min(_CACHE // outputs, 320), PANEL) // taps
     channels = min(range(1, min(max(widest, 1), inputs) + 1), key=waste)
-    columns = _even(math.ceil(total / pieces), min(max(_CACHE // outputs, 2 * PANEL), 256), LANES)
-    split = Split(groups, inputs, outputs, slices, pieces, columns, channels, _is_padded(axes))
+    room = _CACHE // max(outputs, 2 * channels * taps, PANEL)
+    columns, unit = _blocks(dy, pieces, min(max(_CACHE // outputs, 2 * PANEL), 256), room, LANES)
+    split = Split(groups, inputs, outputs, slices, pieces, columns, channels, _is_padded(axes), unit)
     scratch = unfolded(axes, channels, columns, False), unfolded(one_tap(dy.pixels), outputs, columns, False)
     dweight, room = memory.dense(pieces * shape[0], *shape[1:]), Scratch(packed_size(columns, channels * taps))
-    _correlate(threads, x, dy, dweight, split, *scratch, room, scratch_matrix(outputs, channels * taps))
+    _correlate(threads, x, dy, dweight, split, *scratch, room, scratch_matrix(outputs, channels * taps), wish_list())
     return summed(dweight, shape)

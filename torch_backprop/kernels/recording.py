@@ -76,14 +76,14 @@ class Recording(NamedTuple):
 
     tables: list[Tensor]
     allocations: list[tuple[Any, ...]]  # (shape, strides, dtype)
-    launches: list[tuple[Any, list[tuple[int, int]]]]  # each with the (tensor, byte offset) of its addresses
+    launches: list[Any]  # their blanks are the tensors' addresses
     results: tuple[int | None, ...] | int  # allocations
 
     def run(self, addresses: list[int], allocate: Callable[..., Tensor]) -> Any:
         fresh = [allocate(*allocation) for allocation in self.allocations]
         addresses += map(Tensor.data_ptr, self.tables + fresh)
-        for launch, pointers in self.launches:
-            if not launch([addresses[tensor] + offset for tensor, offset in pointers]):
+        for launch in self.launches:
+            if not launch(addresses):
                 return NotImplemented
         if isinstance(self.results, int):
             return fresh[self.results]
@@ -104,15 +104,8 @@ def overlap(tensors: Sequence[Tensor]) -> bool:
 def recording_of(tape: Tape, arguments: Sequence[Tensor], result: Any) -> Recording | None:
     """None if the call used or returned a tensor that the tape does not know."""
     spans = [_span(tensor) for tensor in (*arguments, *tape.tables, *tape.allocations)]
-    launches = []
-    for launch in tape.launches:
-        open_launch, addresses = launch.with_open_addresses()
-        owners = [next((n for n, span in enumerate(spans) if address in span), -1) for address in addresses]
-        if -1 in owners:
-            return None
-        launches.append(
-            (open_launch, [(n, address - spans[n].start) for n, address in zip(owners, addresses, strict=True)])
-        )
+    if not all(launch.open_addresses(spans) for launch in tape.launches):
+        return None
 
     layouts, places = list(tape.allocations), []
     made = spans[len(spans) - len(layouts) :]
@@ -123,4 +116,4 @@ def recording_of(tape: Tape, arguments: Sequence[Tensor], result: Any) -> Record
         if tensor is not None:  # it may be another view of the allocation
             layouts[made.index(_span(tensor))] = tensor
     allocations = [(tuple(tensor.shape), tensor.stride(), tensor.dtype) for tensor in layouts]
-    return Recording(tape.tables, allocations, launches, tuple(places) if isinstance(result, tuple) else places[0] or 0)
+    return Recording(tape.tables, allocations, tape.launches, tuple(places) if isinstance(result, tuple) else places[0] or 0)

@@ -6,7 +6,6 @@ decline values that it cannot handle.
 """
 
 import array
-import copy
 import functools
 import hashlib
 import inspect
@@ -41,7 +40,11 @@ _ELEMENTS = {
     torch.int64: types.int64,
 }
 _WORD = ir.IntType(64)
-_TAKEN, _FINISHED, _DECLINED, _PARTS, _BODY, _ARGUMENTS = range(6)  # the words that a launch hands to its threads
+_GAP = 4096  # between threads' scratch. A line that one prefetches and another writes stalls both.
+
+# Each call hands its threads a few words. The rest is in the launch's program, which is encoded once.
+_TAKEN, _FINISHED, _DECLINED, _PROGRAM, _ZERO, _SCRATCH, _BLANKS = range(7)
+_PARTS, _BODY = range(2)
 
 
 class Scratch(NamedTuple):
@@ -77,37 +80,40 @@ _AS_BYTES, _AS_INTEGER = struct.Struct("d").pack, struct.Struct("q").unpack
 
 
 class _Encoding:
-    """A kernel's arguments as 64-bit words. A tensor arrives in the kernel as a flat array of its memory."""
+    """A kernel's arguments as 64-bit words. A tensor arrives in the kernel as a flat array of its memory.
+
+    A number or an address takes two words: which of the call's words it counts from, and how far.
+    """
 
     def __init__(self, parts: int, arguments: tuple[Any, ...]) -> None:
-        self.words = [0, 0, 0, parts, 0]
-        self.blanks: list[int] = []  # words that each launch fills in
-        self.addresses: list[int] = []  # words that point to tensors
-        self.scratch: list[tuple[int, int]] = []  # (word, offset into the launch's scratch memory)
-        self.scratch_bytes = 0
+        self.words = [parts, 0]
+        self.addresses: list[int] = []  # where those of tensors start
+        self._scratch_steps: list[int] = []
+        self._blanks, self._scratch_used = itertools.count(_BLANKS), 0
         self.description = self._add(arguments)
+        step = self._scratch_used and self._scratch_used + _GAP * (parts > 1)
+        for slot in self._scratch_steps:
+            self.words[slot] = step
+        self.scratch_bytes = parts * step
 
     def _add(self, value: Any) -> Any:
         """Returns a description of the value's type."""
         kind, words = type(value), self.words
         if kind is int or kind is bool or kind is float:
-            words.append(float_word(value) if kind is float else value)
+            words += _ZERO, float_word(value) if kind is float else value
             return float if kind is float else int
         if kind is Number:
-            self.blanks.append(len(words))
-            words.append(0)
+            words += next(self._blanks), 0
             return value.kind
         if kind is Buffer:
-            self.blanks.append(len(words))
-            words += 0, value.elements, value.per_thread * value.elements * value.dtype.itemsize
+            words += next(self._blanks), 0, value.elements, value.per_thread * value.elements * value.dtype.itemsize
         elif kind is Scratch:
-            row = -(-value.elements * value.dtype.itemsize // 128) * 128  # threads share no cache line
-            self.scratch.append((len(words), self.scratch_bytes))
-            self.scratch_bytes += words[_PARTS] * row
-            words += 0, value.elements, row
+            words += _SCRATCH, self._scratch_used, value.elements, 0
+            self._scratch_steps.append(len(words) - 1)
+            self._scratch_used += -(-value.elements * value.dtype.itemsize // 64) * 64
         elif isinstance(value, Tensor):
             self.addresses += [len(words)] * bool(value.numel())
-            words += address(value), extent(value), 0
+            words += _ZERO, address(value), extent(value), 0
         else:
             return (kind, *[self._add(item) for item in value])
         return value.dtype
@@ -127,23 +133,27 @@ def _caller(body: Any) -> Any:
     @intrinsic
     def call(typer: Any, words: Any, part: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            start = builder.inttoptr(args[0], _WORD.as_pointer())
-            words = (builder.load(builder.gep(start, [simd.index(slot)])) for slot in itertools.count(_ARGUMENTS))
+            def word(start: Any, slot: Any) -> Any:
+                return builder.load(builder.gep(builder.inttoptr(start, _WORD.as_pointer()), [slot]))
+
+            program = word(args[0], simd.index(_PROGRAM))
+            words = (word(program, simd.index(slot)) for slot in itertools.count())
+            parts, address = next(words), next(words)
 
             def read(kind: Any) -> Any:
                 if isinstance(kind, types.BaseTuple):
                     return context.make_tuple(builder, kind, [read(item) for item in kind])
+                value = builder.add(word(args[0], next(words)), next(words))
                 if isinstance(kind, types.Float):
-                    return builder.fptrunc(builder.bitcast(next(words), ir.DoubleType()), ir.FloatType())
+                    return builder.fptrunc(builder.bitcast(value, ir.DoubleType()), ir.FloatType())
                 if not isinstance(kind, types.Array):
-                    return next(words)
-                address, length, per_part = next(words), next(words), next(words)
+                    return value
+                length, per_part = next(words), next(words)
                 result, size = context.make_array(kind)(context, builder), simd.index(kind.dtype.bitwidth // 8)
-                data = builder.inttoptr(builder.add(address, builder.mul(args[1], per_part)), result.data.type)
+                data = builder.inttoptr(builder.add(value, builder.mul(args[1], per_part)), result.data.type)
                 context.populate_array(result, data=data, shape=[length], strides=[size], itemsize=size, meminfo=None)
                 return result._getvalue()
 
-            parts, address = (builder.load(builder.gep(start, [simd.index(slot)])) for slot in (_PARTS, _BODY))
             kind = context.call_conv.get_function_type(body.return_type, body.args)
             values = [args[1], parts, *map(read, body.args[2:])]
             function = builder.inttoptr(address, kind.as_pointer())
@@ -173,8 +183,16 @@ def _fetch_and_add(typer: Any, words: Any, slot: Any, amount: Any) -> Any:
     return types.int64(types.int64, types.int64, types.int64), generate
 
 
+@intrinsic
+def _read(typer: Any, words: Any, slot: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(builder.gep(builder.inttoptr(args[0], _WORD.as_pointer()), [args[1]]))
+
+    return types.int64(types.int64, types.int64), generate
+
+
 def _entry(words: int) -> None:
-    parts, part = _fetch_and_add(words, _PARTS, 0), _fetch_and_add(words, _TAKEN, 1)
+    parts, part = _read(_read(words, _PROGRAM), _PARTS), _fetch_and_add(words, _TAKEN, 1)
     while part < parts:
         if CALL_BODY(words, part):  # type: ignore[name-defined]  # noqa: F821 (bound by `_compile`)
             _fetch_and_add(words, _DECLINED, 1)
@@ -220,37 +238,37 @@ def _compile(body: Any, identity: str, description: Any) -> tuple[Any, int, Any]
 class Launch:
     """A kernel with its arguments encoded, apart from the `Buffer`s and `Number`s among them."""
 
-    def __init__(self, name: str, compiled: Any, encoding: _Encoding) -> None:
-        self.name, self._label, self._compiled = name, f"torch_backprop::{name}", compiled
-        self._words, self._blanks, self._addresses = (
-            array.array("q", encoding.words),
-            encoding.blanks,
-            encoding.addresses,
-        )
-        self._scratch, self._scratch_shape = encoding.scratch, (encoding.scratch_bytes,)
+    __slots__ = ("_addresses", "_compiled", "_parts", "_program", "_scratch_bytes", "_words", "name")
 
-    def with_open_addresses(self) -> tuple["Launch", list[int]]:
-        """A launch that takes its tensors' addresses as blanks, and the addresses that this one has."""
-        launch = copy.copy(self)
-        launch._blanks = self._addresses
-        return launch, [self._words[slot] for slot in self._addresses]
+    def __init__(self, name: str, compiled: Any, encoding: _Encoding) -> None:
+        self.name, self._compiled, self._addresses = name, compiled, encoding.addresses
+        self._words = array.array("q", encoding.words)
+        self._program, self._parts = self._words.buffer_info()[0], self._words[_PARTS]
+        self._scratch_bytes = encoding.scratch_bytes
+
+    def open_addresses(self, tensors: Sequence[range]) -> bool:
+        """From now on, blank n is where tensor n starts. False if the launch has an address in none of these."""
+        for slot in self._addresses:
+            address = self._words[slot + 1]
+            owner = next((number for number, span in enumerate(tensors) if address in span), None)
+            if owner is None:
+                return False
+            self._words[slot], self._words[slot + 1] = _BLANKS + owner, address - tensors[owner].start
+        return True
 
     def __call__(self, blanks: Sequence[int] = ()) -> bool:
         """`blanks` has a word for each of those, in order. False if the kernel declined."""
-        words = self._words[:]
-        for slot, word in zip(self._blanks, blanks, strict=True):
-            words[slot] = word
-        if self._scratch:
-            scratch = memory.allocate(self._scratch_shape, (1,), torch.uint8, brief=True)
+        start = 0
+        if self._scratch_bytes:
+            scratch = memory.scratch(self._scratch_bytes)
             start = scratch.data_ptr()
-            for slot, offset in self._scratch:
-                words[slot] = start + offset
-        if profiled := private.profiler_range(self._label):
-            with profiled:
-                threads.run(self._compiled, words.buffer_info()[0], words[_PARTS])
+        words = array.array("q", [0, 0, 0, self._program, 0, start, *blanks])
+        if private.profiling():
+            with private.profiler_range(f"torch_backprop::{self.name}"):
+                threads.run(self._compiled, words.buffer_info()[0], self._parts)
         else:
-            threads.run(self._compiled, words.buffer_info()[0], words[_PARTS])
-        if words[_FINISHED] != words[_PARTS]:
+            threads.run(self._compiled, words.buffer_info()[0], self._parts)
+        if words[_FINISHED] != self._parts:
             raise RuntimeError(f"the kernel {self.name} raised an exception")
         return not words[_DECLINED]
 

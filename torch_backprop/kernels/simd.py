@@ -193,9 +193,8 @@ def load_repeated(context: Any, builder: Any, kind: Any, array: Any, at: Any) ->
 
 def prefetch(builder: Any, address: Any) -> None:
     """Ask for a line to be brought into the level 2 cache. A wrong address is harmless."""
-    call_llvm(
-        builder, "prefetch.p0", ir.VoidType(), [builder.inttoptr(address, _INT.as_pointer()), _INT(0), _INT(2), _INT(1)]
-    )
+    pointer = builder.inttoptr(address, _INT.as_pointer())
+    call_llvm(builder, "prefetch.p0", ir.VoidType(), [pointer, _INT(0), _INT(2), _INT(1)])
 
 
 def each_of(builder: Any, kind: Any, value: Any) -> list[tuple[Any, Any]]:
@@ -318,6 +317,14 @@ def store(typer: Any, array: Any, at: Any, count: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def store_integers(typer: Any, array: Any, at: Any, vector: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        store_lanes(context, builder, array, args[0], args[1], index(LANES), args[2])
+
+    return types.void(array, types.intp, INTS), generate
+
+
+@intrinsic
 def fetch_ahead(typer: Any, array: Any, at: Any) -> Any:
     """Start bringing `array[at]` into the cache. It may lie outside the array."""
 
@@ -326,6 +333,15 @@ def fetch_ahead(typer: Any, array: Any, at: Any) -> Any:
         prefetch(builder, builder.ptrtoint(builder.gep(data, [args[1]]), _INDEX))
 
     return types.void(array, types.intp), generate
+
+
+@intrinsic
+def address_of(typer: Any, array: Any, at: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data = context.make_array(array)(context, builder, args[0]).data
+        return builder.ptrtoint(builder.gep(data, [args[1]]), _INDEX)
+
+    return types.intp(array, types.intp), generate
 
 
 @intrinsic
@@ -490,7 +506,9 @@ def _transposer(whole: bool) -> Any:
                     pair = vectors[row], vectors[row + size]
                     vectors[row], vectors[row + size] = (builder.shuffle_vector(*pair, lanes) for lanes in (low, high))
             for column, vector in enumerate(vectors):
-                store_floats(*(*place(1, column), vector))
+                where = place(1, column)
+                with builder.if_then(builder.icmp_signed(">", where[-1], index(0))):
+                    store_floats(*(*where, vector))
 
         return types.void(source, target, *[types.UniTuple(types.intp, 4)] * 2), generate
 
@@ -512,7 +530,8 @@ def copy_transposed(
     to_step: int,
 ) -> None:
     """Transpose up to 16 x 16 elements. `read` and `written` are each (rows, lanes). What is not read is zero."""
-    reading, writing = (at, step, read[0], read[1]), (to, to_step, written[0], written[1])
+    unused = written[0] <= read[1] and at + (LANES - 1) * step + LANES <= len(source)  # whole loads are faster
+    reading, writing = (at, step, read[0], LANES if unused else read[1]), (to, to_step, written[0], written[1])
     if min(read[0], read[1], written[0], written[1]) >= LANES:
         _transpose_whole(source, target, reading, writing)
     else:

@@ -14,10 +14,19 @@ from torch import Tensor
 from torch_backprop.kernels import simd
 from torch_backprop.kernels.images import Images, read_run, write_run
 from torch_backprop.kernels.runtime import Kernel, Scratch, parts_for, share
-from torch_backprop.kernels.simd import LANES, Array, device_function, inlined, load, store
+from torch_backprop.kernels.simd import LANES, Array, Vector, device_function, inlined, load, store
 
 # A class is named after its first member. Pixels and fields count from 1, and 0 is the class of all zeros.
 _UNIQUE = _EMPTY = -1
+
+
+class Fields(NamedTuple):
+    """Where the outputs' fields lie. A transposed convolution reads pixels `spacing` apart, with zeros between."""
+
+    taps: int
+    padding: tuple[int, ...]
+    stride: int
+    spacing: int  # 1 or 2
 
 
 class Work(NamedTuple):
@@ -37,6 +46,45 @@ def _slot(key: int, table: Array) -> int:
 def _clear(table: Array) -> None:
     for slot in range(len(table)):
         table[slot] = _EMPTY
+
+
+@inlined
+def _hashes(data: Array, start: int, step: int, channels: int, pixels: int) -> tuple[Vector, Vector]:
+    """Two for each of 16 pixels. Both are 0 for a pixel of zeros."""
+    first = second = simd.reinterpreted(simd.splat(0.0))
+    for channel in range(channels):
+        bits = simd.reinterpreted(load(data, start + channel * step, pixels) + 0.0)
+        first, second = (first ^ bits ^ bits >> 15) * 0x9E3779B1, (second << 7 | second >> 25) + bits
+    return first, second
+
+
+@device_function
+def _may_repeat(x: Images, image: int, fields: Fields, work: Work) -> bool:
+    """A field that needs restoring has a row of pixels that are zeros or repeats. Most images soon show no such row."""
+    if max(fields.padding) >= fields.taps:
+        return True
+    panel, table, channels = work.panel, work.table, min(x.channels, LANES)
+    found, needed = 0, 1 if fields.spacing > 1 else min(fields.taps - fields.padding[1], x.width)
+    _clear(table)
+    table[0] = 0
+    for first in range(0, x.pixels, LANES):
+        start, count = image * x.image_step + first * x.pixel_step, min(x.pixels - first, LANES)
+        if x.pixel_step == 1:
+            places, marks = _hashes(x.data, start, x.channel_step, channels, count)
+        else:
+            simd.copy_transposed(x.data, start, x.pixel_step, (count, channels), (LANES, LANES), panel, 0, LANES)
+            places, marks = _hashes(panel, 0, LANES, channels, LANES)
+        places, marks = (places ^ places >> 16) & (len(table) - 1), (marks ^ places) >> 1
+        simd.store_integers(work.sources, 0, places)
+        simd.store_integers(work.refined, 0, marks)
+        for lane in range(count):
+            slot, mark = work.sources[lane], work.refined[lane]
+            while table[slot] != _EMPTY and table[slot] != mark:
+                slot = (slot + 1) & (len(table) - 1)
+            found, table[slot] = found + 1 if table[slot] == mark else 0, mark
+            if found == needed:
+                return True
+    return False
 
 
 @device_function
@@ -67,12 +115,19 @@ def _refine(pixels: int, work: Work) -> None:
 
 
 @inlined
-def _class_at(x: Images, height: int, row: int, column: int, classes: Array) -> int:
-    return classes[1 + row * x.width + column] if 0 <= row < height and 0 <= column < x.width else 0
+def _class_at(x: Images, height: int, fields: Fields, row: int, column: int, classes: Array) -> int:
+    halve = fields.spacing - 1
+    between, row, column = (row | column) & halve, row >> halve, column >> halve
+    return classes[1 + row * x.width + column] if 0 <= row < height and 0 <= column < x.width and not between else 0
+
+
+@inlined
+def _corner(fields: Fields, row: int, column: int) -> tuple[int, int]:
+    return row * fields.stride - fields.padding[0], column * fields.stride - fields.padding[1]
 
 
 @device_function
-def _match_fields(x: Images, y: Images, padding: tuple[int, int], taps: Any, work: Work) -> bool:
+def _match_fields(x: Images, y: Images, fields: Fields, taps: Any, work: Work) -> bool:
     """Fill `sources`. True if any field is all zeros or repeats an earlier one. `taps` has their rows and columns."""
     _, classes, _, sources, table = work
     _clear(table)
@@ -80,10 +135,10 @@ def _match_fields(x: Images, y: Images, padding: tuple[int, int], taps: Any, wor
     for row in range(y.pixels // y.width):
         for column in range(y.width):
             field = 1 + row * y.width + column
-            top, left = row - padding[0], column - padding[1]
+            top, left = _corner(fields, row, column)
             sources[field], key, highest = field, 0, 0
             for down, across in taps:
-                member = _class_at(x, height, top + down, left + across, classes)
+                member = _class_at(x, height, fields, top + down, left + across, classes)
                 if member == _UNIQUE:
                     break
                 key, highest = key * 0x9E3779B1 + member, max(highest, member)
@@ -91,11 +146,11 @@ def _match_fields(x: Images, y: Images, padding: tuple[int, int], taps: Any, wor
                 slot = _slot(key, table)
                 while highest and table[slot] != _EMPTY and sources[field] == field:
                     other = table[slot]
-                    other_top, other_left = (other - 1) // y.width - padding[0], (other - 1) % y.width - padding[1]
+                    other_top, other_left = _corner(fields, (other - 1) // y.width, (other - 1) % y.width)
                     sources[field] = other
                     for down, across in taps:
-                        theirs = _class_at(x, height, other_top + down, other_left + across, classes)
-                        if theirs != _class_at(x, height, top + down, left + across, classes):
+                        theirs = _class_at(x, height, fields, other_top + down, other_left + across, classes)
+                        if theirs != _class_at(x, height, fields, top + down, left + across, classes):
                             sources[field] = field
                     slot = (slot + 1) & (len(table) - 1)
                 if not highest:
@@ -108,17 +163,18 @@ def _match_fields(x: Images, y: Images, padding: tuple[int, int], taps: Any, wor
 
 @Kernel
 def _restore(
-    part: int, parts: int, x: Images, bias: Array, padding: tuple[int, int], y: Images, taps: Any, work: Work
+    part: int, parts: int, x: Images, bias: Array, y: Images, fields: Fields, taps: Any, work: Work
 ) -> None:
     for image in range(*share(x.count, part, parts)):
+        if not _may_repeat(x, image, fields, work):
+            continue
         store(work.panel, 0, LANES, 0.0)
         for pixel in range(x.pixels + 1):
             work.classes[pixel] = 0
         for channel in range(0, x.channels, LANES):
             read_run(x, image, channel, 0, x.pixels, work.panel, LANES)
             _refine(x.pixels, work)
-            # Most images have no repeats, and the first 16 channels are enough to show it.
-            if (channel == 0 or channel + LANES >= x.channels) and not _match_fields(x, y, padding, taps, work):
+            if (channel == 0 or channel + LANES >= x.channels) and not _match_fields(x, y, fields, taps, work):
                 break
         else:
             for channel in range(0, y.channels, LANES):
@@ -129,16 +185,9 @@ def _restore(
                 write_run(y, image, channel, 0, y.pixels, work.panel, LANES)
 
 
-def restore(x: Images, bias: Tensor, padding: tuple[int, ...], y: Images, taps: int) -> None:
-    cells = max(x.pixels, y.pixels) + 1
-    lists = [Scratch(size, torch.int32) for size in (cells, cells, cells, 4 << (cells - 1).bit_length())]
+def restore(x: Images, bias: Tensor, y: Images, fields: Fields) -> None:
+    cells = max(x.pixels, y.pixels, LANES) + 1
+    lists = [Scratch(size, torch.int32) for size in (cells, cells, cells, 2 << (3 * cells // 2).bit_length())]
     work = Work(Scratch(cells * LANES), *lists)
-    _restore(
-        parts_for(x.count, x.count * cells * LANES),
-        x,
-        bias,
-        padding,
-        y,
-        tuple(itertools.product(range(taps), repeat=2)),
-        work,
-    )
+    taps = tuple(itertools.product(range(fields.taps), repeat=2))
+    _restore(parts_for(x.count, x.count * cells * LANES), x, bias, y, fields, taps, work)

@@ -13,9 +13,11 @@ from torch_backprop.kernels import simd
 from torch_backprop.kernels.images import Images
 from torch_backprop.kernels.microkernel import PANEL
 from torch_backprop.kernels.runtime import Scratch, ceil_div
-from torch_backprop.kernels.simd import LANES, Array, device_function, load, store
+from torch_backprop.kernels.simd import LANES, Array, device_function, inlined, load, store
+from torch_backprop.kernels.wishes import wish
 
 _ABREAST = 8  # channels that take each run in turn
+_END, _ORIGIN, _PIXEL, _COLUMNS, _RUNS = range(5)  # the words at the head of a list of runs
 
 
 class Axis(NamedTuple):
@@ -51,13 +53,13 @@ class Unfolded(NamedTuple):
     panel_step: int
     axes: Axes
     taps: int
-    runs: Any  # how many words are in use, then (place in the planes, place here, length) for each run
+    runs: Any  # its head, then (place after the origin, place here, length) for each run
 
 
 def unfolded(axes: Axes, channels: int, columns: int, in_panels: bool) -> Unfolded:
     """Scratch space for this many channels and columns."""
     taps = math.prod(axis.taps for axis in axes)
-    runs = Scratch(1 + 3 * taps * (columns // axes[2].count + columns // LANES + columns // PANEL + 3), torch.int64)
+    runs = Scratch(_RUNS + 3 * taps * (columns // axes[2].count + columns // LANES + columns // PANEL + 3), torch.int64)
     rows, panels = channels * taps, math.ceil(columns / PANEL)
     if in_panels:
         return Unfolded(Scratch(rows * panels * PANEL), PANEL, rows * PANEL, axes, taps, runs)
@@ -65,12 +67,25 @@ def unfolded(axes: Axes, channels: int, columns: int, in_panels: bool) -> Unfold
     return Unfolded(Scratch(rows * row_step), row_step, PANEL, axes, taps, runs)
 
 
+@inlined
+def unaimed(matrix: Unfolded) -> None:
+    matrix.runs[_COLUMNS] = 0
+
+
 @device_function
-def aim(matrix: Unfolded, planes: Images, first: int, columns: int) -> None:
-    """List the runs of outputs `first` to `first + columns`, counted through the whole batch."""
+def aim(matrix: Unfolded, planes: Images, first: int, columns: int) -> bool:
+    """List the runs of outputs `first` to `first + columns`, counted through the whole batch.
+
+    False if they lie in their images as the last ones did, so that the same cells are padding.
+    """
     (deep, down, across), runs = matrix.axes, matrix.runs
-    used, column, line, left = 1, 0, first // across.count, first % across.count
-    image, slab, row = line // down.count // deep.count, line // down.count % deep.count, line % down.count
+    image, first = divmod(first, deep.count * down.count * across.count)
+    runs[_ORIGIN] = image * planes.image_step
+    if runs[_COLUMNS] == columns and runs[_PIXEL] == first:
+        return False
+    runs[_PIXEL], runs[_COLUMNS] = first, columns
+    used, column, line, left = _RUNS, 0, first // across.count, first % across.count
+    image, slab, row = 0, line // down.count, line % down.count
     while column < columns:
         length = min(across.count - left, columns - column, PANEL - column % PANEL)
         for tap in range(across.taps):
@@ -94,7 +109,19 @@ def aim(matrix: Unfolded, planes: Images, first: int, columns: int) -> None:
             left, row = 0, row + 1
             if row == down.count:
                 row, slab, image = (0, 0, image + 1) if slab + 1 == deep.count else (0, slab + 1, image)
-    runs[0] = used
+    runs[_END] = used
+    return True
+
+
+@device_function
+def wish_columns(wishes: Array, matrix: Unfolded, planes: Images, channel: int, channels: int, first: int, last: int) -> None:
+    """Wish for about the pixels that outputs `first` to `last` read."""
+    outputs = matrix.axes[0].count * matrix.axes[1].count * matrix.axes[2].count
+    for image in range(first // outputs, ceil_div(last, outputs) if first < last else 0):
+        start = max(first - image * outputs, 0) * planes.pixels // outputs
+        stop = min(last - image * outputs, outputs) * planes.pixels // outputs
+        corner = image * planes.image_step + channel * planes.channel_step + start
+        wish(wishes, planes.data, corner, stop - start, planes.channel_step, channels)
 
 
 @device_function
@@ -102,8 +129,8 @@ def unfold(planes: Images, channel: int, channels: int, matrix: Unfolded) -> Non
     """Cells that lie in the padding are left as they are."""
     runs, stride, x = matrix.runs, matrix.axes[2].stride, planes.data
     for first in range(0, channels, _ABREAST):
-        for run in range(1, runs[0], 3):
-            at = runs[run] + (channel + first) * planes.channel_step
+        for run in range(_RUNS, runs[_END], 3):
+            at = runs[_ORIGIN] + runs[run] + (channel + first) * planes.channel_step
             to, count = runs[run + 1] + first * matrix.taps * matrix.row_step, runs[run + 2]
             for _ in range(min(_ABREAST, channels - first)):
                 if stride == 1:
@@ -122,8 +149,8 @@ def fold(matrix: Unfolded, planes: Images, channel: int, channels: int) -> None:
     """The adjoint of `unfold`: each cell is added to the pixel that it stands for."""
     runs, stride, x = matrix.runs, matrix.axes[2].stride, planes.data
     for first in range(0, channels, _ABREAST):
-        for run in range(1, runs[0], 3):
-            to = runs[run] + (channel + first) * planes.channel_step
+        for run in range(_RUNS, runs[_END], 3):
+            to = runs[_ORIGIN] + runs[run] + (channel + first) * planes.channel_step
             at, count = runs[run + 1] + first * matrix.taps * matrix.row_step, runs[run + 2]
             for _ in range(min(_ABREAST, channels - first)):
                 if stride == 1:
@@ -144,7 +171,7 @@ def put(matrix: Unfolded, planes: Images, channel: int, channels: int, bias: Arr
     """`fold`, where each pixel has exactly one cell, and so needs no clearing first."""
     for row in range(channels):
         shift = bias[channel + row] if len(bias) else simd.ZERO
-        at, to = row * matrix.row_step, (channel + row) * planes.channel_step
-        for run in range(1, matrix.runs[0], 3):
+        at, to = row * matrix.row_step, matrix.runs[_ORIGIN] + (channel + row) * planes.channel_step
+        for run in range(_RUNS, matrix.runs[_END], 3):
             pixel, place, count = matrix.runs[run], matrix.runs[run + 1], matrix.runs[run + 2]
             store(planes.data, to + pixel, count, load(matrix.data, at + place, count) + shift)

@@ -1,4 +1,4 @@
-"""3x3 and 5x5 convolution, and their two gradients, with a quarter and a third of the multiplications."""
+"""Convolution and its two gradients with fewer multiplications: 3x3 and 5x5, or with stride 2, 3x3 and 4x4."""
 
 import math
 from typing import Any
@@ -14,80 +14,92 @@ from torch_backprop.kernels.microkernel import PANEL, row_length
 from torch_backprop.kernels.runtime import Scratch
 from torch_backprop.kernels.simd import LANES
 from torch_backprop.kernels.totals import summed
-from torch_backprop.kernels.winograd_loops import POINTS, Matrices, kernels
+from torch_backprop.kernels.winograd_loops import Matrices, kernels
+from torch_backprop.kernels.winograd_transforms import Algorithm
+from torch_backprop.kernels.wishes import wish_list
 
-_BLOCK_TILES = 48
+_BLOCK_TILES = {1: 48, 2: 32}  # by stride
 _CHUNK = 32
 
 
-def _tiles(count: int, height: int, width: int, taps: int) -> tuple[int, int, int]:
-    return count, math.ceil(height / (7 - taps)), math.ceil(width / (7 - taps))
+def _tiles(count: int, height: int, width: int, algorithm: Algorithm) -> tuple[int, int, int]:
+    return count, math.ceil(height / algorithm.tile), math.ceil(width / algorithm.tile)
 
 
 def suits(weight_shape: Any, output_shape: Any, geometry: Any) -> bool:
-    if (
-        tuple(weight_shape[2:]) not in ((3, 3), (5, 5))
-        or max(*geometry.stride, *geometry.dilation, geometry.groups) > 1
-    ):
+    sizes = {(1, 1): ((3, 3), (5, 5)), (2, 2): ((3, 3), (4, 4)) if geometry.padding == (1, 1) else ()}
+    if tuple(weight_shape[2:]) not in sizes.get(geometry.stride, ()) or max(*geometry.dilation, geometry.groups) > 1:
         return False
     (count, _, height, width), (outputs, inputs, taps, _) = output_shape, weight_shape
+    algorithm = Algorithm(taps, geometry.stride[0])
 
     # Roughly the cycles. Channels come in whole vectors, and the filters cost the same however few the tiles.
     wide_inputs, wide_outputs = (math.ceil(channels / LANES) * LANES for channels in (inputs, outputs))
-    each_tile = 1.15 * inputs * wide_outputs + 12 * (wide_inputs + wide_outputs)
-    cost = math.prod(_tiles(count, height, width, taps)) * each_tile + 12 * inputs * wide_outputs
+    each_tile = algorithm.points**2 * (inputs * wide_outputs / 31 + (wide_inputs + wide_outputs) / 3)
+    filters = algorithm.filter_points**2 * inputs * wide_outputs / 3
+    cost = math.prod(_tiles(count, height, width, algorithm)) * each_tile + filters
     direct_cost = count * height * width * taps**2 * inputs * (outputs + 16) / 30
     return paths.forced() or (inputs >= LANES // 2 and cost < direct_cost)
 
 
-def _schedule(y: Images, inputs: int, taps: int, summing: bool) -> tuple[Schedule, int]:
+def _schedule(y: Images, inputs: int, algorithm: Algorithm, summing: bool) -> tuple[Schedule, int]:
     """Also the chunk, or 0 to keep the filters. Sums over several blocks must be kept."""
-    tiles, threads = _tiles(y.count, y.pixels // y.width, y.width, taps), torch.get_num_threads()
+    tiles, threads = _tiles(y.count, y.pixels // y.width, y.width, algorithm), torch.get_num_threads()
+    most = _BLOCK_TILES[algorithm.stride]
     if inputs * y.channels > 2 * _CHUNK * PANEL:
-        plan = schedule(tiles, 2 * _BLOCK_TILES if summing else _BLOCK_TILES, y.channels, 1, threads)
+        plan = schedule(tiles, 2 * most if summing else most, y.channels, 1, threads)
         if plan.blocks <= plan.groups * (1 if summing else 3):
             return plan, _CHUNK
-    return schedule(tiles, _BLOCK_TILES, y.channels, POINTS * inputs, threads), 0
+    most = most * 4 // 3 if inputs <= 128 and algorithm.stride == 1 else most
+    return schedule(tiles, most, y.channels, algorithm.filter_points**2 * inputs, threads), 0
 
 
-def _panels(rows: int, columns: int) -> Matrices:
-    point_step = rows * PANEL + LANES  # the extra vector keeps the 36 apart in the cache
-    return Matrices(Scratch(math.ceil(columns / PANEL) * POINTS * point_step), point_step, PANEL, POINTS * point_step)
+def _panels(side: int, rows: int, columns: int) -> Matrices:
+    point_step = rows * PANEL + LANES  # the extra vector keeps the points apart in the cache
+    panel_step = side**2 * point_step
+    return Matrices(Scratch(math.ceil(columns / PANEL) * panel_step), side, point_step, PANEL, panel_step)
 
 
-def _run(kernel: Any, plan: Schedule, chunk: int, inputs: int, taps: int, *arguments: Any) -> bool:
+def _run(algorithm: Algorithm, summing: bool, plan: Schedule, chunk: int, inputs: int, *arguments: Any) -> bool:
     """False if the kernel met values that only direct convolution handles."""
-    row_step = row_length(inputs) if inputs > 64 else math.ceil(inputs / LANES) * LANES
+    side, row_step = algorithm.points, row_length(inputs) if inputs > 64 else math.ceil(inputs / LANES) * LANES
     point_step = (plan.tiles * row_step // LANES | 1) * LANES
-    patches = Matrices(Scratch(POINTS * point_step), point_step, row_step, PANEL)
-    pixels = math.prod(tiles * (7 - taps) + taps - 1 for tiles in (plan.block_rows, plan.block_columns))
-    filters = _panels(chunk, PANEL) if chunk else _panels(inputs, plan.slice_width)
-    scratch = patch_scratch(max(pixels, taps**2 * LANES)), filters, patches, _panels(plan.tiles, PANEL)
-    return kernel(plan.parts(torch.get_num_threads()), *arguments, plan, chunk, *scratch)
+    patches = Matrices(Scratch(side**2 * point_step), side, point_step, row_step, PANEL)
+    pixels = math.prod(
+        max((tiles - 1) * algorithm.advance + algorithm.patch, tiles * algorithm.tile)
+        for tiles in plan.largest_block[1:]
+    )
+    panel = patch_scratch(max(pixels, algorithm.taps**2 * LANES))
+    filters = _panels(algorithm.filter_points, *((chunk, PANEL) if chunk else (inputs, plan.slice_width)))
+    scratch = panel, filters, patches, _panels(side, plan.tiles, PANEL), wish_list()
+    return kernels(algorithm)[summing](plan.parts(torch.get_num_threads()), *arguments, plan, chunk, *scratch)
 
 
-def _convolve(x: Images, filters: Images, flip: bool, bias: Tensor, padding: tuple[int, ...], y: Images) -> Tensor:
-    taps, arguments = filters.width, (x, filters, flip, bias, y, Scratch(2 * PANEL), padding)
-    if not _run(kernels(taps)[0], *_schedule(y, x.channels, taps, summing=False), x.channels, taps, *arguments):
+def _convolve(x: Images, filters: Images, flip: bool, bias: Tensor, y: Images, fields: ties.Fields) -> Tensor:
+    algorithm = Algorithm(filters.width, max(fields.stride, fields.spacing), fields.spacing > 1)
+    padding = tuple(side // fields.spacing for side in fields.padding)
+    arguments = x, filters, flip, bias, y, Scratch(2 * PANEL), padding
+    if not _run(algorithm, False, *_schedule(y, x.channels, algorithm, summing=False), x.channels, *arguments):
         return NotImplemented
-    ties.restore(x, bias, padding, y, taps)
+    ties.restore(x, bias, y, fields)
     return y.data
 
 
 def convolve(x: Images, weight: Tensor, bias: Tensor, geometry: Any, y: Images) -> Tensor:
-    return _convolve(x, filters_of(weight.contiguous()), False, bias, geometry.padding, y)
+    fields = ties.Fields(weight.shape[2], geometry.padding, geometry.stride[0], 1)
+    return _convolve(x, filters_of(weight.contiguous()), False, bias, y, fields)
 
 
 def convolve_transposed(dy: Images, weight: Tensor, bias: Tensor, geometry: Any, dx: Images) -> Tensor:
     """A convolution too, with the filters flipped and their two channel dimensions swapped."""
-    filters = images(weight.contiguous() if weight.shape[1] == 1 else weight)
-    return _convolve(dy, filters, True, bias, tuple(filters.width - 1 - side for side in geometry.padding), dx)
+    filters, taps = images(weight.contiguous() if weight.shape[1] == 1 else weight), weight.shape[2]
+    fields = ties.Fields(taps, tuple(taps - 1 - side for side in geometry.padding), 1, geometry.stride[0])
+    return _convolve(dy, filters, True, bias, dx, fields)
 
 
 def weight_gradient(dy: Images, x: Images, shape: tuple[int, ...], geometry: Any) -> Tensor:
-    plan, chunk = _schedule(dy, x.channels, shape[2], summing=True)
+    algorithm = Algorithm(shape[2], geometry.stride[0])
+    plan, chunk = _schedule(dy, x.channels, algorithm, summing=True)
     pieces = memory.dense(plan.groups * shape[0], *shape[1:], dtype=x.data.dtype if plan.groups == 1 else torch.float32)
-    finished = _run(
-        kernels(shape[2])[1], plan, chunk, x.channels, shape[2], x, dy, filters_of(pieces), geometry.padding
-    )
+    finished = _run(algorithm, True, plan, chunk, x.channels, x, dy, filters_of(pieces), geometry.padding)
     return summed(pieces, shape) if finished else NotImplemented

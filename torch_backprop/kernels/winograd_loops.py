@@ -1,6 +1,7 @@
 """The loops of Winograd convolution.
 
-A thread takes a block of tiles, transforms it, does 36 matrix products over the channels, and transforms back.
+A thread takes a block of tiles, transforms it, does a matrix product over the channels for each point, and
+transforms back.
 
 Transformed filters are four times the size. With many blocks a thread makes them once and keeps them. With few it makes
 `chunk` input channels' worth at a time, which never leave the cache.
@@ -15,6 +16,7 @@ from torch_backprop.kernels.images import (
     Images,
     Patch,
     clear,
+    wish_patch,
     read_patch,
     read_run,
     with_channels,
@@ -24,15 +26,15 @@ from torch_backprop.kernels.images import (
 from torch_backprop.kernels.microkernel import PANEL, Matrix, Packed, multiply
 from torch_backprop.kernels.runtime import Kernel, share
 from torch_backprop.kernels.simd import LANES, Array, Vector, device_function, inlined, load, store
-from torch_backprop.kernels.winograd_transforms import transforms
-
-POINTS = 36
+from torch_backprop.kernels.winograd_transforms import Algorithm, transforms
+from torch_backprop.kernels.wishes import forget
 
 
 class Matrices(NamedTuple):
-    """36 matrices, one for each point of a transformed tile, with their columns in panels."""
+    """A matrix for each point of a transformed tile, with its columns in panels."""
 
     data: Any
+    side: int  # points along one axis
     point_step: int
     row_step: int
     panel_step: int
@@ -40,9 +42,9 @@ class Matrices(NamedTuple):
 
 @inlined
 def _place(matrices: Matrices, row: int, column: int) -> tuple[int, int, int]:
-    """Where the 6x6 transformed values of one row and 16 columns lie."""
+    """Where the transformed values of one row and 16 columns lie."""
     start = row * matrices.row_step + column // PANEL * matrices.panel_step + column % PANEL
-    return start, 6 * matrices.point_step, matrices.point_step
+    return start, matrices.side * matrices.point_step, matrices.point_step
 
 
 @inlined
@@ -50,22 +52,29 @@ def _is_finite(check: Vector) -> bool:
     return simd.mask_bits(check - check != 0.0) == 0
 
 
-def _tile_reader(transform: Any, tile: int, overlap: int) -> Any:
+@inlined
+def _patch(block: Block, advance: int, size: int, padding: tuple[int, int]) -> Patch:
+    """What the block's tiles cover, if each has this size and starts so much after the one before."""
+    top, left = block.row * advance - padding[0], block.column * advance - padding[1]
+    return Patch(top, left, (block.rows - 1) * advance + size, (block.columns - 1) * advance + size)
+
+
+def _tile_reader(transform: Any, advance: int, size: int) -> Any:
     @device_function
     def read_tiles(
         source: Images, block: Block, padding: tuple[int, int], start: int, stop: int, panel: Array, out: Matrices
     ) -> None:
         """Transform channels `start` to `stop` of a block's tiles into the rows of `out`."""
-        height, width = block.rows * tile + overlap, block.columns * tile + overlap
-        patch = Patch(block.row * tile - padding[0], block.column * tile - padding[1], height, width)
-        clear(panel, height * width)
+        patch = _patch(block, advance, size, padding)
+        clear(panel, patch.height * patch.width)
         for image in range(block.images):
             for channel in range(start, stop, LANES):
                 read_patch(source, block.image + image, channel, patch, panel)
                 for row in range(block.rows):
                     for column in range(block.columns):
+                        pixels = (row * patch.width + column) * advance * LANES, patch.width * LANES, LANES
                         place = _place(out, (image * block.rows + row) * block.columns + column, channel - start)
-                        transform(panel, ((row * width + column) * tile * LANES, width * LANES, LANES), out.data, place)
+                        transform(panel, pixels, out.data, place)
 
     return read_tiles
 
@@ -76,8 +85,7 @@ def _tile_writer(recover: Any, tile: int) -> Any:
         y: Images, block: Block, start: int, stop: int, bias: Array, panel: Array, products: Matrices
     ) -> bool:
         """Transform channels `start` to `stop` of a block back. False if a value is not finite."""
-        patch = Patch(block.row * tile, block.column * tile, block.rows * tile, block.columns * tile)
-        check = simd.splat(0.0)
+        patch, check = _patch(block, tile, tile, (0, 0)), simd.splat(0.0)
         for image in range(block.images):
             for channel in range(start, stop, LANES):
                 shift = load(bias, channel, len(bias) - channel)
@@ -161,10 +169,42 @@ def _filter_writer(recover: Any, taps: int) -> Any:
     return write_filters
 
 
+@inlined
+def _filter_point(filters: Matrices, down: int, across: int) -> int:
+    """A single tap's one matrix serves all its points."""
+    return (min(down, filters.side - 1) * filters.side + min(across, filters.side - 1)) * filters.point_step
+
+
+@inlined
+def _apply_filters(
+    patches: Matrices, top: int, filters: Matrices, start: int, products: Matrices, sizes: Any, wishes: Array
+) -> None:
+    for down in range(patches.side):
+        for across in range(patches.side):
+            point = down * patches.side + across
+            a = Matrix(patches.data, point * patches.point_step + top, patches.row_step, 1)
+            b = Packed(filters.data, start + _filter_point(filters, down, across), 0)
+            multiply(a, b, Matrix(products.data, point * products.point_step, PANEL, 1), *sizes, top > 0, wishes)
+
+
+@inlined
+def _sum_over_tiles(
+    patches: Matrices, top: int, dy: Matrices, sums: Matrices, start: int, sizes: Any, adding: bool, wishes: Array
+) -> None:
+    for down in range(patches.side):
+        for across in range(patches.side):
+            point = down * patches.side + across
+            a = Matrix(patches.data, point * patches.point_step + top, 1, patches.row_step)
+            c = Matrix(sums.data, start + _filter_point(sums, down, across), PANEL, 1)
+            again = adding or max(down, across) >= sums.side
+            multiply(a, Packed(dy.data, point * dy.point_step, 0), c, *sizes, again, wishes)
+
+
 @functools.cache
-def kernels(taps: int) -> tuple[Kernel, Kernel]:
-    maps, tile = transforms(taps), 7 - taps
-    read_patches, read_gradients = _tile_reader(maps.patch, tile, taps - 1), _tile_reader(maps.gradient, tile, 0)
+def kernels(algorithm: Algorithm) -> tuple[Kernel, Kernel]:
+    maps, taps, tile = transforms(algorithm), algorithm.taps, algorithm.tile
+    advance, size = algorithm.advance, algorithm.patch
+    read_patches, read_gradients = _tile_reader(maps.patch, advance, size), _tile_reader(maps.gradient, tile, tile)
     read_filters, write_filters = _filter_reader(maps.filter, taps), _filter_writer(maps.recover_filter, taps)
     write_tiles = _tile_writer(maps.recover_tile, tile)
 
@@ -184,28 +224,29 @@ def kernels(taps: int) -> tuple[Kernel, Kernel]:
         filters: Matrices,
         patches: Matrices,
         products: Matrices,
+        wishes: Array,
     ) -> bool:
         for job in range(*share(plan.slices * plan.groups, part, parts)):
             start, stop, _, first, last = task_at(plan, job, y.channels)
             if not (chunk or read_filters(weight, flip != 0, start, stop, 0, x.channels, panel, tally, filters)):
                 return True
             for number in range(first, last):
-                block = block_at(plan, number)
+                block, ahead = block_at(plan, number), block_at(plan, number + 1)
                 tiles = block.images * block.rows * block.columns
                 read_patches(x, block, padding, 0, x.channels, panel, patches)
                 for channel in range(start, stop, PANEL):
                     end, kept = min(channel + PANEL, stop), 0 if chunk else _place(filters, 0, channel - start)[0]
+                    forget(wishes)
+                    wish_patch(wishes, y, block.image, block.images, channel, end, _patch(block, tile, tile, (0, 0)))
+                    if end == stop and number + 1 < last:
+                        wish_patch(wishes, x, ahead.image, ahead.images, 0, x.channels, _patch(ahead, advance, size, padding))
                     for top in range(0, x.channels, chunk or x.channels):
                         bottom = min(top + (chunk or x.channels), x.channels)
                         if chunk and not read_filters(
                             weight, flip != 0, channel, end, top, bottom, panel, tally, filters
                         ):
                             return True
-                        for point in range(POINTS):
-                            a = Matrix(patches.data, point * patches.point_step + top, patches.row_step, 1)
-                            b = Packed(filters.data, kept + point * filters.point_step, 0)
-                            c = Matrix(products.data, point * products.point_step, PANEL, 1)
-                            multiply(a, b, c, tiles, bottom - top, end - channel, top > 0)
+                        _apply_filters(patches, top, filters, kept, products, (tiles, bottom - top, end - channel), wishes)
                     if not write_tiles(y, block, channel, end, bias, panel, products):
                         return True
         return False
@@ -223,25 +264,30 @@ def kernels(taps: int) -> tuple[Kernel, Kernel]:
         sums: Matrices,
         patches: Matrices,
         gradients: Matrices,
+        wishes: Array,
     ) -> bool:
         """The weight gradient, with `dy.channels` channels for each group of blocks. A `chunk` needs groups of one."""
         for job in range(*share(plan.slices * plan.groups, part, parts)):
             start, stop, group, first, last = task_at(plan, job, dy.channels)
             offset = group * dy.channels
             for number in range(first, last):
-                block = block_at(plan, number)
+                block, ahead = block_at(plan, number), block_at(plan, number + 1)
                 tiles = block.images * block.rows * block.columns
                 read_patches(x, block, padding, 0, x.channels, panel, patches)
                 for channel in range(start, stop, PANEL):
                     end, kept = min(channel + PANEL, stop), 0 if chunk else _place(sums, 0, channel - start)[0]
                     read_gradients(dy, block, (0, 0), channel, end, panel, gradients)
+                    forget(wishes)
+                    if end == stop and number + 1 < last:
+                        wish_patch(wishes, x, ahead.image, ahead.images, 0, x.channels, _patch(ahead, advance, size, padding))
+                    if end < stop:
+                        wish_patch(wishes, dy, block.image, block.images, end, min(end + PANEL, stop), _patch(block, tile, tile, (0, 0)))
+                    elif number + 1 < last:
+                        wish_patch(wishes, dy, ahead.image, ahead.images, start, min(start + PANEL, stop), _patch(ahead, tile, tile, (0, 0)))
                     for top in range(0, x.channels, chunk or x.channels):
                         bottom = min(top + (chunk or x.channels), x.channels)
-                        for point in range(POINTS):
-                            a = Matrix(patches.data, point * patches.point_step + top, 1, patches.row_step)
-                            b = Packed(gradients.data, point * gradients.point_step, 0)
-                            c = Matrix(sums.data, kept + point * sums.point_step, PANEL, 1)
-                            multiply(a, b, c, bottom - top, tiles, end - channel, number > first)
+                        sizes = bottom - top, tiles, end - channel
+                        _sum_over_tiles(patches, top, gradients, sums, kept, sizes, number > first, wishes)
                         if chunk and not write_filters(
                             dweight, offset + channel, offset + end, top, bottom, panel, sums
                         ):
@@ -250,4 +296,4 @@ def kernels(taps: int) -> tuple[Kernel, Kernel]:
                 return True
         return False
 
-    return Kernel(convolve, identity=str(taps)), Kernel(correlate, identity=str(taps))
+    return Kernel(convolve, identity=str(algorithm)), Kernel(correlate, identity=str(algorithm))

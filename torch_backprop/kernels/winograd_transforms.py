@@ -1,4 +1,4 @@
-"""The linear maps of Winograd's F(4x4, 3x3) and F(2x2, 5x5).
+"""The linear maps of Winograd convolution.
 
 A 4x4 tile of a 3x3 convolution takes 144 multiplications directly, and a 2x2 tile of a 5x5 one 100. Both take 36 as
 
@@ -10,6 +10,10 @@ where x is the 6x6 patch under the tile, ' is the transpose and * is elementwise
 
 A and G evaluate a polynomial at 0, P, -P, Q, -Q and infinity, and B interpolates. The usual P = 1, Q = 2 would double
 the rounding error.
+
+With stride 2, even and odd taps read even and odd pixels, so along each axis there are two filters of one or two taps.
+Two taps are three with the first at zero, which needs five points for four outputs. One tap needs no transform. A tile
+then takes 81 multiplications for 144, or with 4x4 filters, 100 for 256.
 """
 
 import functools
@@ -56,13 +60,13 @@ def _total(terms: Any) -> _Term:
     return functools.reduce(operator.add, terms)
 
 
-def _b_transposed(x: Terms, _: int) -> Terms:
+def _b_transposed(x: Terms) -> Terms:
     even_p, odd_p, even_q, odd_q = x[4] - QQ * x[2], x[3] - QQ * x[1], x[4] - PP * x[2], x[3] - PP * x[1]
     first, last = x[4] - (PP + QQ) * x[2] + PP * QQ * x[0], x[5] - (PP + QQ) * x[3] + PP * QQ * x[1]
     return first, even_p + P * odd_p, even_p - P * odd_p, even_q + Q * odd_q, even_q - Q * odd_q, last
 
 
-def _a(y: Terms, _: int) -> Terms:
+def _a(y: Terms) -> Terms:
     values = [y[0]]
     for point in (P, Q):
         even, odd = (_total(point ** (2 * power) * each for power, each in enumerate(y[start::2])) for start in (0, 1))
@@ -80,9 +84,47 @@ def _scaled(m: Terms) -> Terms:
     return [scale * each for scale, each in zip(_SCALES, m, strict=True)]
 
 
-def _on_both_sides(matrix: Callable[[Terms, int], Terms], inputs: int, outputs: int) -> Any:
+def _g(w: Terms) -> Terms:
+    return _scaled(_a(w))
+
+
+def _g_transposed(m: Terms, taps: int) -> Terms:
+    return _a_transposed(_scaled(m), taps)
+
+
+def _after_zero(terms: Terms) -> Terms:
+    return _Term(terms[0].builder, terms[0].value.type([-0.0] * LANES)), *terms
+
+
+class _Phase(NamedTuple):
+    """The maps along one axis, for the even or the odd taps of a strided filter."""
+
+    points: int
+    patch: Callable[[Terms], Terms]
+    filter: Callable[[Terms], Terms]
+    gradient: Callable[[Terms], Terms]
+    recover_tile: Callable[[Terms], Terms]
+    recover_filter: Callable[[Terms], Terms]
+
+
+_ONE_TAP = _Phase(4, *[tuple] * 5)
+_TWO_TAPS = _Phase(
+    5,
+    lambda x: _b_transposed(_after_zero(x))[1:],
+    lambda w: _g(_after_zero(w))[1:],
+    lambda dy: _a(dy)[1:],
+    lambda m: _a_transposed(_after_zero(m), 4),
+    lambda m: _g_transposed(_after_zero(m), 3)[1:],
+)
+
+
+def _interleaved(even: Terms, odd: Terms) -> Terms:
+    return [(even, odd)[place % 2][place // 2] for place in range(len(even) + len(odd))]
+
+
+def _on_both_sides(matrix: Callable[[Terms], Terms], inputs: int, recovers: bool = False) -> Any:
     """Apply a matrix to the columns, then the rows, of a square of vectors at (start, row step, column step)."""
-    place_type, recovers = types.UniTuple(types.intp, 3), outputs < inputs
+    place_type = types.UniTuple(types.intp, 3)
 
     @intrinsic
     def unrolled(typer: Any, source: Any, source_place: Any, target: Any, target_place: Any, shift: Any) -> Any:
@@ -99,12 +141,12 @@ def _on_both_sides(matrix: Callable[[Terms, int], Terms], inputs: int, outputs: 
                 )
 
             columns = [
-                matrix([_Term(builder, builder.load(cell(0, i, j), align=4)) for i in range(inputs)], outputs)
+                matrix([_Term(builder, builder.load(cell(0, i, j), align=4)) for i in range(inputs)])
                 for j in range(inputs)
             ]
             totals = []
-            for i in range(outputs):
-                row = matrix([column[i] for column in columns], outputs)
+            for i, line in enumerate(zip(*columns, strict=True)):
+                row = matrix(line)
                 row = [term + _Term(builder, args[4]) for term in row] if recovers else row
                 for j, term in enumerate(row):
                     builder.store(term.value, cell(2, i, j), align=4)
@@ -125,6 +167,36 @@ def _on_both_sides(matrix: Callable[[Terms, int], Terms], inputs: int, outputs: 
     return recover_square if recovers else transform_square
 
 
+class Algorithm(NamedTuple):
+    """Its sizes are along one axis. With stride 1, a transposed convolution needs no algorithm of its own."""
+
+    taps: int
+    stride: int = 1
+    transposed: bool = False
+
+    @property
+    def points(self) -> int:
+        return 6 if self.stride == 1 else 6 + self.taps
+
+    @property
+    def filter_points(self) -> int:
+        """A single tap is the same at all its points, which come last."""
+        return 6 if self.taps == 3 else self.points
+
+    @property
+    def tile(self) -> int:
+        return 7 - self.taps if self.stride == 1 else 8 if self.transposed else 4
+
+    @property
+    def advance(self) -> int:
+        """From one patch to the next."""
+        return 4 if self.transposed else self.tile * self.stride
+
+    @property
+    def patch(self) -> int:
+        return 2 + self.taps if self.transposed else self.points
+
+
 class Transforms(NamedTuple):
     patch: Any
     filter: Any
@@ -133,12 +205,39 @@ class Transforms(NamedTuple):
     recover_filter: Any
 
 
-def transforms(taps: int) -> Transforms:
-    tile = 7 - taps
+def _strided(taps: int, transposed: bool) -> Transforms:
+    even, odd = _TWO_TAPS, _ONE_TAP if taps == 3 else _TWO_TAPS
+
+    def patch(x: Terms) -> Terms:
+        first, second = (x[:5], x[taps - 3 :][: odd.points]) if transposed else (x[::2], x[1::2])
+        return *even.patch(first), *odd.patch(second)
+
+    def recover_tile(m: Terms) -> Terms:
+        first, second = even.recover_tile(m[:5]), odd.recover_tile(m[5:])
+        if transposed:  # each half of the filter gives half of the pixels
+            return _interleaved(second, first) if taps == 3 else _interleaved(first, second)
+        return [one + other for one, other in zip(first, second, strict=True)]
+
     return Transforms(
-        _on_both_sides(_b_transposed, 6, 6),
-        _on_both_sides(lambda w, count: _scaled(_a(w, count)), taps, 6),
-        _on_both_sides(_a, tile, 6),
-        _on_both_sides(_a_transposed, 6, tile),
-        _on_both_sides(lambda m, count: _a_transposed(_scaled(m), count), 6, taps),
+        patch,
+        lambda w: (*even.filter(w[::2]), *odd.filter(w[1::2])),
+        lambda dy: (*even.gradient(dy), *odd.gradient(dy)),
+        recover_tile,
+        lambda m: _interleaved(even.recover_filter(m[:5]), odd.recover_filter(m[5:])),
+    )
+
+
+def transforms(algorithm: Algorithm) -> Transforms:
+    taps, stride, transposed = algorithm
+    if stride == 1:
+        recoveries = (lambda m: _a_transposed(m, algorithm.tile)), (lambda m: _g_transposed(m, taps))
+        maps = Transforms(_b_transposed, _g, _a, *recoveries)
+    else:
+        maps = _strided(taps, transposed)
+    return Transforms(
+        _on_both_sides(maps.patch, algorithm.patch),
+        _on_both_sides(maps.filter, taps),
+        _on_both_sides(maps.gradient, algorithm.tile),
+        _on_both_sides(maps.recover_tile, algorithm.points, recovers=True),
+        _on_both_sides(maps.recover_filter, algorithm.filter_points, recovers=True),
     )

@@ -1,0 +1,48 @@
+"""A list of the memory that a kernel will need next, which its matrix products fetch a line at a time as they run.
+
+A burst of prefetches stalls for as long as the loads themselves would. Spread over arithmetic, they are free.
+"""
+
+from typing import Any
+
+import torch
+
+from torch_backprop.kernels import simd
+from torch_backprop.kernels.runtime import Scratch
+from torch_backprop.kernels.simd import Array, device_function, inlined
+
+PIECE = 2048  # bytes; a block of a product takes one
+_MOST = 256  # pieces; more would push out of the cache what the products are using
+_NEXT, _END, _FIRST = range(3)  # then the address and the bytes of each piece
+
+
+def wish_list() -> Scratch:
+    return Scratch(_FIRST + 2 * _MOST, torch.int64)
+
+
+@inlined
+def forget(wishes: Array) -> None:
+    wishes[_NEXT] = wishes[_END] = _FIRST
+
+
+@device_function
+def wish(wishes: Array, data: Any, start: int, length: int, step: int, runs: int) -> None:
+    """Add `runs` runs of `length` elements, which lie `step` apart."""
+    length, runs = (length * runs, 1) if length >= step else (length, runs)
+    size, end = length * data.itemsize, wishes[_END]
+    for run in range(runs):
+        address = simd.address_of(data, start + run * step)
+        for done in range(0, size, PIECE):
+            if end == len(wishes):
+                break
+            wishes[end], wishes[end + 1], end = address + done, min(size - done, PIECE), end + 2
+    wishes[_END] = end
+
+
+@inlined
+def next_wish(wishes: Array) -> tuple[int, int]:
+    at = wishes[_NEXT]
+    if at == wishes[_END]:
+        return simd.address_of(wishes, 0), 0
+    wishes[_NEXT] = at + 2
+    return wishes[at], wishes[at + 1]
