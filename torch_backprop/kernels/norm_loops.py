@@ -3,13 +3,16 @@
 import math
 from typing import Any, NamedTuple
 
+import numpy
+
 from torch_backprop.kernels import simd
 from torch_backprop.kernels.elementwise_loops import add_by_lane
-from torch_backprop.kernels.runtime import Kernel, share
+from torch_backprop.kernels.runtime import Kernel, ceil_div, share
 from torch_backprop.kernels.simd import LANES, Array, Vector, device_function, fill, inlined, load, store, where
 
 _STRETCH = 64 * LANES
 _ROWS = 16
+_SMALL = 1 << 14  # elements of a statistic; the next one then fits in the cache too
 
 
 class Shape(NamedTuple):
@@ -36,32 +39,40 @@ class Moving(NamedTuple):
     momentum: float
 
 
-@device_function
+@inlined
+def _ahead(rows: Rows, count: int, length: int) -> int:
+    """How far ahead to prefetch. The processor does not foresee the jump from one row's run to the next."""
+    return 512 if count == 1 else length if count * length <= _SMALL else rows.step * ceil_div(512, length)
+
+
+@inlined
 def _sum_runs(
     a: Rows, b: Rows, row: int, rows: int, start: int, length: int, p: float, q: float
 ) -> tuple[float, float]:
-    """sum((a - p) (b - q)) and sum(a - p), over one stretch of each of some rows."""
-    product, total, pending = 0.0, 0.0, 0
-    products = more_products = totals = simd.splat(0.0)
-    for each in range(row, row + rows):
-        left, right = each * a.step + start, each * b.step + start
+    """sum((a - p) (b - q)) and sum(a - p), over one run of each of some rows."""
+    product, total, together = 0.0, 0.0, ceil_div(_STRETCH, length + LANES)
+    a_ahead, b_ahead = _ahead(a, rows, length), _ahead(b, rows, length)
+    for top in range(row, row + rows, together):
         for first in range(0, length, _STRETCH):
             last = min(first + _STRETCH, length)
-            pairs = last - (last - first) % (2 * LANES)
-            for at in range(first, pairs, 2 * LANES):  # two sums in flight
-                one, other = load(a.data, left + at, LANES) - p, load(a.data, left + at + LANES, LANES) - p
-                products += one * (load(b.data, right + at, LANES) - q)
-                more_products += other * (load(b.data, right + at + LANES, LANES) - q)
-                totals += one + other
-            for at in range(pairs, last, LANES):
-                one = where(simd.first_lanes(last - at), load(a.data, left + at, last - at) - p, 0.0)
-                products, totals = products + one * (load(b.data, right + at, last - at) - q), totals + one
-            pending += last - first + LANES
-            if pending > _STRETCH:
-                product, total = product + simd.lane_sum(products + more_products), total + simd.lane_sum(totals)
-                products = more_products = totals = simd.splat(0.0)
-                pending = 0
-    return product + simd.lane_sum(products + more_products), total + simd.lane_sum(totals)
+            whole, products, totals = last - last % LANES, simd.splat(0.0), simd.splat(0.0)
+            for each in range(top, min(top + together, row + rows)):
+                left, right = each * a.step + start, each * b.step + start
+                for at in range(first, whole, LANES):
+                    simd.fetch_ahead(a.data, left + at + a_ahead), simd.fetch_ahead(b.data, right + at + b_ahead)
+                    one = load(a.data, left + at, LANES) - p
+                    products, totals = products + one * (load(b.data, right + at, LANES) - q), totals + one
+                if whole < last:
+                    one = where(simd.first_lanes(last - whole), load(a.data, left + whole, last - whole) - p, 0.0)
+                    products, totals = products + one * (load(b.data, right + whole, last - whole) - q), totals + one
+            product, total = product + simd.lane_sum(products), total + simd.lane_sum(totals)
+    return product, total
+
+
+@inlined
+def _cancels(squares: float, total: float, count: int) -> bool:
+    """Sums about a guess of the mean give the variance in one pass. Was this guess over two deviations out?"""
+    return 5 * total * total > 4 * count * squares
 
 
 @inlined
@@ -92,38 +103,76 @@ def measure_runs(
             at % shape.channels * shape.length,
             shape.pooled * shape.length,
         )
-        means[at] = _sum_runs(x, x, *place, simd.ZERO, simd.ZERO)[1] / _size(shape) if shape.centred else 0.0
-        _finish(at, _sum_runs(x, x, *place, means[at], means[at])[0] / _size(shape), shape, means, rstds, eps, moving)
+        some, size = min(place[3], LANES), _size(shape)
+        mean = simd.lane_sum(load(x.data, place[0] * x.step + place[2], some)) / some if shape.centred else 0.0
+        for _ in range(2):
+            means[at] = mean
+            squares, total = _sum_runs(x, x, *place, means[at], means[at])
+            total = total if shape.centred else 0.0
+            mean = means[at] + total / size
+            if not _cancels(squares, total, size):
+                break
+        means[at] = mean
+        _finish(at, max(squares - total * total / size, 0.0) / size, shape, means, rstds, eps, moving)
+
+
+@device_function
+def _sum_columns(
+    a: Rows, b: Rows, top: int, bottom: int, centres: Array, centre_a: bool, channels: int, totals: Array
+) -> None:
+    """sum(a b) and sum(a) for each channel, with the centres taken off b, and perhaps off a."""
+    fill(totals, 0.0)
+    for first in range(top, bottom, _ROWS):
+        for at in range(0, channels, LANES):
+            products = sums = simd.splat(0.0)
+            q, last = load(centres, at, channels - at), min(first + _ROWS, bottom)
+            p = q if centre_a else sums
+            for row in range(first, last):
+                ahead = at * _ROWS + (row - first) * LANES  # the next rows, in the order of memory
+                simd.fetch_ahead(a.data, last * a.step + ahead), simd.fetch_ahead(b.data, last * b.step + ahead)
+                left = load(a.data, row * a.step + at, channels - at) - p
+                products += left * (load(b.data, row * b.step + at, channels - at) - q)
+                sums += left
+            add_by_lane(totals, at, channels, channels - at, (products, sums))
+
+
+@inlined
+def _piece(shape: Shape, pieces: int, job: int) -> tuple[int, int]:
+    top, bottom = share(shape.rows, job % pieces, pieces)
+    return job // pieces * shape.rows + top, job // pieces * shape.rows + bottom
 
 
 @Kernel
-def sum_columns(
-    part: int,
-    parts: int,
-    a: Rows,
-    b: Rows,
-    means: Array,
-    centre_a: int,
-    centre_b: int,
-    shape: Shape,
-    pieces: int,
-    totals: Array,
-) -> None:
-    """sum(a b) and sum(a) for each channel of each piece, where either factor may have its mean taken off."""
+def sum_deviations(part: int, parts: int, x: Rows, shape: Shape, pieces: int, guesses: Array, totals: Array) -> None:
+    """Each piece guesses its channels' means from a few rows, and sums the squared and plain deviations from them."""
     channels = shape.channels
     for job in range(*share(shape.samples * pieces, part, parts)):
-        sample, (top, bottom) = job // pieces, share(shape.rows, job % pieces, pieces)
-        fill(totals[2 * job * channels : 2 * (job + 1) * channels], 0.0)
-        for first in range(top, bottom, _ROWS):
-            for at in range(0, channels, LANES):
-                mean = load(means, sample * channels + at, channels - at)
-                products = sums = simd.splat(0.0)
-                p, q = mean if centre_a else sums, mean if centre_b else sums
-                for row in range(sample * shape.rows + first, sample * shape.rows + min(first + _ROWS, bottom)):
-                    left = load(a.data, row * a.step + at, channels - at) - p
-                    products += left * (load(b.data, row * b.step + at, channels - at) - q)
-                    sums += left
-                add_by_lane(totals, 2 * job * channels + at, channels, channels - at, (products, sums))
+        (top, bottom), guess = _piece(shape, pieces, job), guesses[job * channels : (job + 1) * channels]
+        mine, some = totals[2 * job * channels : 2 * (job + 1) * channels], min(bottom - top, 8)
+        for at in range(0, channels, LANES):
+            total = simd.splat(0.0)
+            for row in range(some):
+                total += load(x.data, (top + row * (bottom - top) // some) * x.step + at, channels - at) / some
+            store(guess, at, channels - at, total)
+        for again in range(2):
+            _sum_columns(x, x, top, bottom, guess, True, channels, mine)
+            poor = False
+            for at in range(0 if again else channels):
+                if _cancels(mine[at], mine[channels + at], bottom - top):
+                    guess[at], poor = guess[at] + mine[channels + at] / (bottom - top), True
+            if not poor:
+                break
+
+
+@Kernel
+def sum_gradients(
+    part: int, parts: int, dy: Rows, x: Rows, means: Array, shape: Shape, pieces: int, totals: Array
+) -> None:
+    """sum(dy (x - mean)) and sum(dy) for each channel of each piece."""
+    channels = shape.channels
+    for job in range(*share(shape.samples * pieces, part, parts)):
+        mine = totals[2 * job * channels : 2 * (job + 1) * channels]
+        _sum_columns(dy, x, *_piece(shape, pieces, job), means[job // pieces * channels :], False, channels, mine)
 
 
 @inlined
@@ -140,22 +189,27 @@ def measure_columns(
     parts: int,
     totals: Array,
     pieces: int,
-    about_mean: int,
+    guesses: Array,
     shape: Shape,
     means: Array,
     rstds: Array,
     eps: float,
     moving: Moving,
 ) -> None:
+    """Move every piece's sums to one centre, in float64."""
+    channels, size = shape.channels, _size(shape)
     for sample in range(shape.samples):
-        for first in range(0, shape.channels, shape.pooled):
-            total, at = 0.0, sample * shape.channels + first
-            for channel in range(first, first + shape.pooled):
-                total += _over_pieces(totals, pieces, shape, sample, channel + (0 if about_mean else shape.channels))
-            if about_mean:
-                _finish(at, total / _size(shape), shape, means, rstds, eps, moving)
-            else:
-                fill(means[at : at + shape.pooled], total / _size(shape))
+        for first in range(0, channels, shape.pooled):
+            centre, squares, total = numpy.float64(guesses[sample * pieces * channels + first]), 0.0, 0.0
+            for job in range(sample * pieces, (sample + 1) * pieces):
+                top, bottom = _piece(shape, pieces, job)
+                for channel in range(first, first + shape.pooled):
+                    shift, own = guesses[job * channels + channel] - centre, totals[(2 * job + 1) * channels + channel]
+                    squares += totals[2 * job * channels + channel] + shift * (2 * own + shift * (bottom - top))
+                    total += own + shift * (bottom - top)
+            at = sample * channels + first
+            means[at] = centre + total / size
+            _finish(at, max(squares - total * total / size, 0.0) / size, shape, means, rstds, eps, moving)
 
 
 @Kernel
@@ -194,6 +248,7 @@ def differentiate_runs(
     totals: Array,
 ) -> None:
     channels, length = shape.channels, shape.length
+    ahead = _ahead(Rows(dx, channels * length), shape.rows, length)
     for group in range(*share(len(rstds) // shape.pooled, part, parts)):
         sample, first = group * shape.pooled // channels, group * shape.pooled % channels
         mean, rstd, sum_dz_z, sum_dz = means[group * shape.pooled], rstds[group * shape.pooled], 0.0, 0.0
@@ -214,9 +269,11 @@ def differentiate_runs(
             scale, stop = _weight_of(weight, channel), (channel + 1) * length
             for row in range(sample * shape.rows, (sample + 1) * shape.rows):
                 for at in range(channel * length, stop, LANES):
-                    dz = load(dy.data, row * dy.step + at, stop - at) * scale
-                    z = (load(x.data, row * x.step + at, stop - at) - mean) * rstd
-                    store(dx, row * channels * length + at, stop - at, _dx(dz, z, rstd, mean_dz_z, mean_dz, own))
+                    count = stop - at
+                    simd.fetch_ahead(dx, row * channels * length + at + ahead)
+                    dz = load(dy.data, row * dy.step + at, count) * scale
+                    z = (load(x.data, row * x.step + at, count) - mean) * rstd
+                    store(dx, row * channels * length + at, count, _dx(dz, z, rstd, mean_dz_z, mean_dz, own))
 
 
 @Kernel
@@ -290,6 +347,7 @@ def differentiate_rows(
             products = sums = simd.splat(0.0)
             for at in range(first, min(first + _STRETCH, length), LANES):
                 count = length - at
+                simd.fetch_ahead(dx, row * length + at)
                 gradient = load(dy.data, row * length + at, count)
                 product = gradient * ((load(x.data, row * length + at, count) - mean) * rstd)
                 store(recent, at, count, load(recent, at, count) + product)
@@ -299,11 +357,13 @@ def differentiate_rows(
         mean_dz_z, mean_dz = simd.splat(sum_dz_z / length), simd.splat(sum_dz / length if shape.centred else 0.0)
         for at in range(row * length, (row + 1) * length, LANES):
             count = (row + 1) * length - at
+            simd.fetch_ahead(dy.data, at + length), simd.fetch_ahead(x.data, at + length)
             dz, z = (
                 load(dy.data, at, count) * _weights_at(weight, at - row * length),
                 (load(x.data, at, count) - mean) * rstd,
             )
             store(dx, at, count, _dx(dz, z, rstd, mean_dz_z, mean_dz, 1))
         if row % (2 * _ROWS) == 0 or row == bottom - 1:
-            for at in range(2 * length):
-                mine[at], recent[at] = mine[at] + recent[at], 0.0
+            for at in range(0, 2 * length, LANES):
+                add_by_lane(mine, at, 0, 2 * length - at, (load(recent, at, 2 * length - at),))
+            fill(recent, 0.0)

@@ -74,9 +74,9 @@ def statistics(x: Tensor, scheme: Any, running_mean: Any, running_variance: Any,
     else:
         threads = _threads(x, shape.samples * shape.rows)
         pieces, totals = _column_totals(shape, threads)
-        for about_mean in (False, True):
-            norm_loops.sum_columns(threads, view.x, view.x, mean, about_mean, about_mean, shape, pieces, totals)
-            norm_loops.measure_columns(1, totals, pieces, about_mean, shape, *results)
+        guesses = memory.dense(len(totals), shape.channels)
+        norm_loops.sum_deviations(threads, view.x, shape, pieces, guesses, totals)
+        norm_loops.measure_columns(1, totals, pieces, guesses, shape, *results)
     return mean if scheme.centred else None, rstd
 
 
@@ -114,7 +114,7 @@ def normalize_backward(dy: Tensor, x: Any, weight: Any, mean: Any, rstd: Tensor,
     else:
         threads = _threads(x, shape.samples * shape.rows)
         (pieces, totals), means = _column_totals(shape, threads), memory.dense(shape.samples, 2, width)
-        norm_loops.sum_columns(threads, other.x, view.x, mean, False, True, shape, pieces, totals)
+        norm_loops.sum_gradients(threads, other.x, view.x, mean, shape, pieces, totals)
         norm_loops.average_columns(1, totals, pieces, arguments[2], rstd, shape, means)
         norm_loops.differentiate_columns(threads, *arguments, own, means)
 
