@@ -1,6 +1,5 @@
 """`apply`: the one door through which every op runs."""
 
-import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +12,7 @@ from torch_backprop.core import private, replay
 from torch_backprop.core.function import Context, Function
 from torch_backprop.core.layout import is_dense
 from torch_backprop.core.transforms import transformed
-from torch_backprop.core.variants import HALF, Copy, in_place, into, narrow, widen, widened
+from torch_backprop.core.variants import HALF, in_place, narrow, widen, widened
 
 
 class _Current(threading.local):
@@ -43,7 +42,7 @@ def apply(op: type[Function], *args: Any, inplace: bool = False) -> Any:
                     return replay.apply(op, args, op.apply)
                 if op.overwrites:
                     return replay.apply(op, args, in_place(op).apply)
-                return replay.apply(op, (apply(Copy, x), *args[1:]), functools.partial(into(op).apply, x))
+                return replay.apply_over(op, args)
     return (in_place(op) if inplace else op).forward(Context((False,) * len(args)), *args)
 
 

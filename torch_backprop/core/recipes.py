@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -53,6 +53,7 @@ class Plan(NamedTuple):
     view: View
     source: Tensor | Recipe  # a snapshot, or a recipe whose ingredients are plans
     steps: int
+    dtype: torch.dtype
 
     def tensors(self) -> Iterator[Tensor]:
         for part in self.source.args if isinstance(self.source, Recipe) else (self.source,):
@@ -64,8 +65,15 @@ class Plan(NamedTuple):
     def run(self) -> Tensor:
         if not isinstance(self.source, Recipe):
             return self.source.as_strided(*self.view)
+        for shortcut in shortcuts if self.steps > 1 else ():
+            if (found := shortcut(self)) is not NotImplemented:
+                return found
         whole = _run(self.source)
         return whole if self.view == self.source.view else whole.as_strided(*self.view)
+
+
+shortcuts: list[Callable[[Plan], Tensor]] = []
+"""Faster ways to run a plan of several steps, which may decline. The kernels add theirs."""
 
 
 def plan(tensor: Tensor, contents: Contents) -> Plan | None:
@@ -79,16 +87,16 @@ def _bind(ingredient: Ingredient, steps: int, adopt: bool) -> Plan | None:
     if snapshot is None and (held := contents.held_tensor()) is not None:
         snapshot = contents.snapshot(held)
     if snapshot is not None:
-        return Plan(view, snapshot, 0)
-    if contents.recipe and steps > 0 and (bound := _bind_recipe(contents.recipe, view, steps)):
+        return Plan(view, snapshot, 0, contents.dtype)
+    if contents.recipe and steps > 0 and (bound := _bind_recipe(contents.recipe, view, contents.dtype, steps)):
         return bound
     live = contents.live_tensor() if adopt else None
     if live is not None and live.untyped_storage().nbytes() == live.nbytes:  # a slice would keep its whole base alive
-        return Plan(view, contents.snapshot(live), 0)
+        return Plan(view, contents.snapshot(live), 0, contents.dtype)
     return None
 
 
-def _bind_recipe(recipe: Recipe, view: View, steps: int) -> Plan | None:
+def _bind_recipe(recipe: Recipe, view: View, dtype: torch.dtype, steps: int) -> Plan | None:
     args, used = list(recipe.args), 1
     for slot, arg in enumerate(args):
         if type(arg) is Ingredient:
@@ -96,7 +104,7 @@ def _bind_recipe(recipe: Recipe, view: View, steps: int) -> Plan | None:
             if bound is None:
                 return None
             args[slot], used = bound, used + bound.steps
-    return Plan(view, Recipe(recipe.op, args, recipe.view, recipe.depth), used)
+    return Plan(view, Recipe(recipe.op, args, recipe.view, recipe.depth), used, dtype)
 
 
 def _run(recipe: Recipe) -> Tensor:

@@ -8,6 +8,7 @@ of PyTorch's own.
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +19,7 @@ from torch import Tensor
 
 from torch_backprop.core import ledger, paths, private, recipes, recycling
 from torch_backprop.core.function import Function
+from torch_backprop.core.variants import Alias, Copy, into
 
 
 class _Audit(threading.local):
@@ -107,11 +109,32 @@ def apply(op: type[Function], args: Sequence[Any], call: Callable[..., Any]) -> 
     for arg in large if known else ():
         if id(arg) in known and arg is not y and not private.is_copy_on_write(arg):
             ledger.mark(arg)  # a library asked for write access, but `forward` is pure
+    return _settled(op, args, y, saved, known, least)
 
-    # The inputs that this op holds make its recipe possible, and that recipe serves its own saved output too.
+
+def apply_over(op: type[Function], args: Sequence[Any]) -> Any:
+    """Apply in place an op that saves its input. That takes a copy of the input, unless it can be replayed."""
+    x, call, least = args[0], functools.partial(into(op).apply, args[0]), paths.replay_threshold()
+    alone = op.replayable and type(x) is Tensor and not any(isinstance(arg, Tensor) for arg in args[1:])
+    contents = ledger.contents_of(x) if alone and _available() and paths.plain(x) else None
+    bound = recipes.plan(x, contents) if contents else None
+    if not (bound and bound.steps):
+        return apply(op, (apply(Copy, (x,), Copy.apply), *args[1:]), call)
+    args = Alias.apply(x), *args[1:]
+    y, saved = _with_hooks(call, args)
+    for entry in saved:
+        if entry.tensor.untyped_storage() is x.untyped_storage() and entry.version == 0:  # the alias, and not `y`
+            entry.plan, entry.tensor = bound._replace(view=ledger.view_of(entry.tensor)), None
+    return _settled(op, args, y, [entry for entry in saved if not entry.plan], {id(args[0]): contents}, least)
+
+
+def _settled(op: type[Function], args: Sequence[Any], y: Any, saved: Sequence[Any], known: Any, least: int) -> Any:
+    """The inputs that this op holds make its recipe possible, and that recipe serves its own saved output too."""
     replayable, output = op.replayable and y.numel() >= least, []
     for entry in saved:
-        if replayable and entry.tensor.numel() >= least and entry.tensor.is_set_to(y):
+        if entry.tensor.numel() < least:
+            continue
+        if replayable and entry.tensor.is_set_to(y):
             output.append(entry)
         else:
             entry.settle(least)

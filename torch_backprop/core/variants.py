@@ -109,3 +109,11 @@ class Copy(Function):
     @staticmethod
     def backward(ctx: Context, dy: Tensor) -> Tensor:
         return dy
+
+
+class Alias(Copy):
+    """A `Copy` for an op that will save only a recipe for it. It has the input's memory, and a version of its own."""
+
+    @staticmethod
+    def forward(ctx: Context, x: Tensor) -> Tensor:
+        return x.data

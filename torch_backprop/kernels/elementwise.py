@@ -50,12 +50,8 @@ class Plan(NamedTuple):
     adding: Launch | None  # adds up the threads' sums
 
 
-def run(formula: Callable[..., Any], args: tuple[Any, ...], reduction: Any, out: Tensor | None, policy: str) -> Any:
-    """The formula's results, or with a `reduction` of (dims, keepdim, divisor), their sums."""
-    if out is not None:
-        out.data_ptr()  # a write may move shared memory, so claim it before taking any address
-    signatures: list[Signature] = []
-    words = []
+def describe(args: tuple[Any, ...], signatures: list[Signature], words: list[int]) -> bool:
+    """Append each argument's signature, and its address or value. False if no kernel can read one."""
     for arg in args:
         kind: Any = type(arg)
         if kind in _NUMBERS:
@@ -68,13 +64,27 @@ def run(formula: Callable[..., Any], args: tuple[Any, ...], reduction: Any, out:
             signatures.append((POSITIONS if kind is Positions else MOVING, tensor.shape, tensor.stride(), tensor.dtype))
             words.append(at)
         else:
-            return NotImplemented
+            return False
+    return True
+
+
+def plan_for(formula: Callable[..., Any], signatures: list[Signature], reduction: Any, policy: str) -> Plan | None:
     key = formula, tuple(signatures), reduction, torch.get_num_threads(), policy
     plan = _plan(*key)
-    if plan is not None and not plan.source.is_current():
-        _plan.cache_clear()
-        _kernel.cache_clear()
-        plan = _plan(*key)
+    if plan is None or plan.source.is_current():
+        return plan
+    _plan.cache_clear()
+    _kernel.cache_clear()
+    return _plan(*key)
+
+
+def run(formula: Callable[..., Any], args: tuple[Any, ...], reduction: Any, out: Tensor | None, policy: str) -> Any:
+    """The formula's results, or with a `reduction` of (dims, keepdim, divisor), their sums."""
+    if out is not None:
+        out.data_ptr()  # a write may move shared memory, so claim it before taking any address
+    signatures: list[Signature] = []
+    words: list[int] = []
+    plan = plan_for(formula, signatures, reduction, policy) if describe(args, signatures, words) else None
     if plan is None or (out is not None and not (plan.layout.matches(out) and out.dtype is plan.results[0][2])):
         return NotImplemented
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch_backprop.core import paths
 from torch_backprop.core.layout import layout_like
 from torch_backprop.core.variants import HALF, widen
-from torch_backprop.kernels import fusion
+from torch_backprop.kernels import chains, fusion
 from torch_backprop.kernels.bits import pack, unpack
 
 _FEWEST_ELEMENTS = 1 << 10  # below this, a compilation would never pay for itself
@@ -50,6 +50,8 @@ class pointwise:
 
     def __call__(self, *args: Any, out: Tensor | None = None) -> Any:
         """`out`, if given, receives the first result."""
+        if type(args[0]) is chains.StandIn:
+            return chains.note(self.function, args)
         policy = paths.eager_policy()
         results = NotImplemented if policy == "never" else self._compiled(args, None, out, policy)
         return _as_written(self.function, None, out, *args) if results is NotImplemented else results

@@ -43,8 +43,7 @@ _WORD = ir.IntType(64)
 _GAP = 4096  # between threads' scratch. A line that one prefetches and another writes stalls both.
 
 # Each call hands its threads a few words. The rest is in the launch's program, which is encoded once.
-_TAKEN, _FINISHED, _DECLINED, _PROGRAM, _ZERO, _SCRATCH, _BLANKS = range(7)
-_PARTS, _BODY = range(2)
+_TAKEN, _STOP, _PARTS, _FINISHED, _DECLINED, _PROGRAM, _ZERO, _SCRATCH, CALL_WORDS = range(9)  # then the blanks
 
 
 class Scratch(NamedTuple):
@@ -86,10 +85,10 @@ class _Encoding:
     """
 
     def __init__(self, parts: int, arguments: tuple[Any, ...]) -> None:
-        self.words = [parts, 0]
+        self.parts, self.words = parts, [0]  # the body's address comes first
         self.addresses: list[int] = []  # where those of tensors start
         self._scratch_steps: list[int] = []
-        self._blanks, self._scratch_used = itertools.count(_BLANKS), 0
+        self._blanks, self._scratch_used = itertools.count(CALL_WORDS), 0
         self.description = self._add(arguments)
         step = self._scratch_used and self._scratch_used + _GAP * (parts > 1)
         for slot in self._scratch_steps:
@@ -138,7 +137,7 @@ def _caller(body: Any) -> Any:
 
             program = word(args[0], simd.index(_PROGRAM))
             words = (word(program, simd.index(slot)) for slot in itertools.count())
-            parts, address = next(words), next(words)
+            parts, address = word(args[0], simd.index(_PARTS)), next(words)
 
             def read(kind: Any) -> Any:
                 if isinstance(kind, types.BaseTuple):
@@ -192,12 +191,29 @@ def _read(typer: Any, words: Any, slot: Any) -> Any:
 
 
 def _entry(words: int) -> None:
-    parts, part = _read(_read(words, _PROGRAM), _PARTS), _fetch_and_add(words, _TAKEN, 1)
-    while part < parts:
+    stop, part = _read(words, _STOP), _fetch_and_add(words, _TAKEN, 1)
+    while part < stop:
         if CALL_BODY(words, part):  # type: ignore[name-defined]  # noqa: F821 (bound by `_compile`)
             _fetch_and_add(words, _DECLINED, 1)
         _fetch_and_add(words, _FINISHED, 1)
         part = _fetch_and_add(words, _TAKEN, 1)
+
+
+@intrinsic
+def _enter(typer: Any, entry: Any, words: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.call(builder.inttoptr(args[0], ir.FunctionType(ir.VoidType(), [_WORD]).as_pointer()), [args[1]])
+
+    return types.void(types.int64, types.int64), generate
+
+
+@simd.inlined
+def run_part(entry: int, program: int, call: Any, part: int, parts: int) -> bool:
+    """From inside a kernel, run one part of a launch that has no scratch. `call` has its blanks. False if it raised."""
+    call[_TAKEN], call[_STOP], call[_PARTS], call[_FINISHED] = part, part + 1, parts, 0
+    call[_PROGRAM], call[_ZERO] = program, 0
+    _enter(entry, simd.address_of(call, 0))
+    return call[_FINISHED] == 1
 
 
 class _Announcer(event.Listener):
@@ -243,8 +259,12 @@ class Launch:
     def __init__(self, name: str, compiled: Any, encoding: _Encoding) -> None:
         self.name, self._compiled, self._addresses = name, compiled, encoding.addresses
         self._words = array.array("q", encoding.words)
-        self._program, self._parts = self._words.buffer_info()[0], self._words[_PARTS]
+        self._program, self._parts = self._words.buffer_info()[0], encoding.parts
         self._scratch_bytes = encoding.scratch_bytes
+
+    def addresses(self) -> tuple[int, int]:
+        """Of its entry and its program, for `run_part`."""
+        return self._compiled.address, self._program
 
     def open_addresses(self, tensors: Sequence[range]) -> bool:
         """From now on, blank n is where tensor n starts. False if the launch has an address in none of these."""
@@ -253,7 +273,7 @@ class Launch:
             owner = next((number for number, span in enumerate(tensors) if address in span), None)
             if owner is None:
                 return False
-            self._words[slot], self._words[slot + 1] = _BLANKS + owner, address - tensors[owner].start
+            self._words[slot], self._words[slot + 1] = CALL_WORDS + owner, address - tensors[owner].start
         return True
 
     def __call__(self, blanks: Sequence[int] = ()) -> bool:
@@ -262,7 +282,7 @@ class Launch:
         if self._scratch_bytes:
             scratch = memory.scratch(self._scratch_bytes)
             start = scratch.data_ptr()
-        words = array.array("q", [0, 0, 0, self._program, 0, start, *blanks])
+        words = array.array("q", [0, self._parts, self._parts, 0, 0, self._program, 0, start, *blanks])
         if private.profiling():
             with private.profiler_range(f"torch_backprop::{self.name}"):
                 threads.run(self._compiled, words.buffer_info()[0], self._parts)
@@ -286,7 +306,7 @@ class Kernel:
         encoding = _Encoding(parts, arguments)
         if encoding.description not in self._compiled:
             self._compiled.setdefault(encoding.description, _compile(self.body, self.identity, encoding.description))
-        entry, encoding.words[_BODY], _ = self._compiled[encoding.description]
+        entry, encoding.words[0], _ = self._compiled[encoding.description]
         return Launch(self.name, entry, encoding)
 
     def __call__(self, parts: int, *arguments: Any) -> bool:
