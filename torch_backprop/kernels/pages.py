@@ -1,26 +1,40 @@
 """Faulting in a large new buffer as huge pages, which Linux hands out and takes back three times as fast.
 
-They can also be far slower: where memory must first be compacted, or a virtual machine has returned them to its host.
-Only the clock can tell, so they are timed, and given up for a while once they have lost more than a moment.
+They can also be several times slower: where memory must first be compacted, or where a virtual machine has returned
+idle ones to its host. So they are asked for only in a steady loop, which gets back the pages that it has just freed, and
+they are timed, and given up for a while if they lose.
 """
 
 import ctypes
 import functools
+import math
 import mmap
-import time
+import os
+from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 import torch
 
 _HUGE = 2 << 20
 _SMALL_PAGES_SECONDS = 4e-4  # about what it costs to fault in and free as much memory in small pages
-_MOST_LOST = 0.15  # seconds; enough for a first step to win its pages back from the host
-_PAUSE = 200  # times the loss
+_STEADY, _LONGEST_GAP = 1.0, 0.5  # seconds of large allocations that make a loop, and seconds without one that end it
+_MOST_LOST, _PAUSE = 1.5, 150.0  # seconds
 
 
 class _Account:
+    """Threads may race on these, which costs only time."""
+
+    latest = -math.inf
+    allowed_from = 0.0
     lost = 0.0
-    paused_until = 0.0
+
+
+@functools.cache
+def _on_request() -> bool:
+    """Is this a Linux that gives huge pages, but only to those who ask?"""
+    setting = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+    return os.access(setting, os.R_OK) and "[madvise]" in setting.read_text()
 
 
 @functools.cache
@@ -43,20 +57,28 @@ def _toucher(threads: int) -> Any:
     return Kernel(_touch).prepare(threads, Buffer(1 << 60, torch.uint8), Number(int))
 
 
+def _in_a_loop() -> bool:
+    now = perf_counter()
+    if now - _Account.latest > _LONGEST_GAP:
+        _Account.allowed_from = max(_Account.allowed_from, now + _STEADY)
+    _Account.latest = now
+    return now >= _Account.allowed_from
+
+
 def fault_in(address: int, size: int) -> None:
     """Only huge pages that lie wholly in the buffer, so the process grows by no more than it would have."""
     start = -(-address // _HUGE) * _HUGE
     pages = (address + size - start) // _HUGE
-    if pages < 2 or not hasattr(mmap, "MADV_HUGEPAGE") or time.perf_counter() < _Account.paused_until:
+    if pages < 2 or not (_on_request() and _in_a_loop()):
         return
     resident = ctypes.c_ubyte()
     _libc().mincore(start + (pages - 1) * _HUGE, 1, ctypes.byref(resident))
     if resident.value & 1 or _libc().madvise(start, pages * _HUGE, mmap.MADV_HUGEPAGE):
         return
-    touch = _toucher(torch.get_num_threads())
-    began = time.perf_counter()
+    touch, began = _toucher(torch.get_num_threads()), perf_counter()
     touch([start, pages])
-    ended = time.perf_counter()
-    _Account.lost = max(_Account.lost + ended - began - pages * _SMALL_PAGES_SECONDS, 0)
+    _libc().madvise(start, pages * _HUGE, mmap.MADV_NOHUGEPAGE)  # malloc's next user of this range did not ask
+    _Account.latest = perf_counter()
+    _Account.lost = max(_Account.lost + _Account.latest - began - pages * _SMALL_PAGES_SECONDS, 0)
     if _Account.lost > _MOST_LOST:
-        _Account.lost, _Account.paused_until = 0, ended + _PAUSE * _Account.lost
+        _Account.lost, _Account.allowed_from = 0, _Account.latest + _PAUSE
