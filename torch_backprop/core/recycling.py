@@ -10,6 +10,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -19,6 +20,7 @@ from torch_backprop.core import ledger, paths, private
 SMALLEST_BYTES = 4 << 20  # malloc reuses smaller buffers by itself
 _SLACK = 32
 _OURS = "torch_backprop_recyclable"  # an attribute of the storages that kernels allocate
+_USED = "torch_backprop_used"  # and the version at which an op last read one
 
 
 class Bin:
@@ -26,6 +28,7 @@ class Bin:
         self.storages: dict[int, UntypedStorage] = {}  # by handle, oldest first
         self.sizes: dict[int, int] = {}
         self.most = 0  # bytes in use at once
+        self.lent: set[int] = set()  # the addresses of buffers that autograd may add to
 
     def add(self, storage: UntypedStorage) -> None:
         setattr(storage, _OURS, True)
@@ -57,6 +60,7 @@ class Bin:
             return None
         found = self.storages[chosen]
         ledger.forget(found)
+        vars(found).pop(_USED, None)
         found.data_ptr()  # claims the right to write, so a snapshot that still shares the memory keeps its values
         return found
 
@@ -112,15 +116,36 @@ def offer(tensor: Tensor) -> None:
         found.add(storage)
 
 
-def apart(dy: Tensor) -> tuple[Tensor, Tensor]:
-    """One gradient for two inputs, each of which autograd may add to in place once the other is done with it.
+def _lent(dy: Any, copies: int) -> tuple[Any, ...]:
+    """Gradients with these values that autograd may add to in place, each once the others are gone.
 
-    It refuses to for a storage that Python has seen, as every recycled one is, and would fault in a third.
+    It refuses to for a storage that Python has seen, as every recycled one is, and would fault in another.
     """
-    if not paths.eager() or torch.is_grad_enabled() or dy.nbytes < SMALLEST_BYTES or not paths.plain(dy):
-        return dy, dy
-    found, handle = current_bin(), private.storage_handle(dy.untyped_storage())
-    if found is None or handle not in found.sizes:
-        return dy, dy
+    large = type(dy) is Tensor and paths.eager() and paths.plain(dy) and dy.nbytes >= SMALLEST_BYTES
+    found = current_bin() if large and not torch.is_grad_enabled() else None
+    if found is None or (handle := private.storage_handle(dy.untyped_storage())) not in found.sizes:
+        return (dy,) * copies
     found.remove(handle)
-    return private.lazy_clone(dy), private.lazy_clone(dy)
+    found.lent.add(private.storage_address(dy))
+    return tuple([private.lazy_clone(dy) for _ in range(copies)])
+
+
+def apart(dy: Tensor) -> tuple[Tensor, ...]:
+    """One gradient for two inputs."""
+    return _lent(dy, 2)
+
+
+def note_use(x: Tensor, y: Any) -> None:
+    """`y` was computed from `x`. If something else was too, autograd will add their gradients up."""
+    storage, version = x.untyped_storage(), private.version(x)
+    if getattr(storage, _USED, None) == version and type(y) is Tensor and y.grad_fn is not None:
+        y.grad_fn.register_hook(lambda gradients, _: (*_lent(gradients[0], 1), *gradients[1:]))
+    setattr(storage, _USED, version)
+
+
+def reclaim(dy: Tensor) -> None:
+    """If this is a buffer that autograd was lent, and has since added to, it may be recycled again."""
+    found, address = current_bin(), private.storage_address(dy)
+    if found is not None and address in found.lent and not private.is_copy_on_write(dy):
+        found.lent.remove(address)
+        found.add(dy.untyped_storage())

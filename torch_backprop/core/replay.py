@@ -109,6 +109,8 @@ def apply(op: type[Function], args: Sequence[Any], call: Callable[..., Any]) -> 
     for arg in large if known else ():
         if id(arg) in known and arg is not y and not private.is_copy_on_write(arg):
             ledger.mark(arg)  # a library asked for write access, but `forward` is pure
+    if large[0] is args[0] and y is not args[0] and args[0].nbytes >= recycling.SMALLEST_BYTES:
+        recycling.note_use(args[0], y)
     return _settled(op, args, y, saved, known, least)
 
 

@@ -19,10 +19,11 @@ from torch_backprop.kernels.images import (
     write_run,
 )
 from torch_backprop.kernels.runtime import Kernel, Scratch, parts_for
-from torch_backprop.kernels.simd import LANES, Array, fill, load, store
+from torch_backprop.kernels.simd import LANES, Array, Vector, fill, inlined, load, store
 from torch_backprop.kernels.totals import summed
 
-_ABREAST = 4  # sums in flight at once
+_ABREAST = 4  # columns, and as many again in the next row: sums in flight at once
+_load_abreast = simd.load_each(_ABREAST)
 
 
 class Axis(NamedTuple):
@@ -40,6 +41,19 @@ def _axes(shape: Any, geometry: Any) -> tuple[Axis, ...]:
 
 def _reach(axis: Axis, outputs: int) -> int:
     return (outputs - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1
+
+
+@inlined
+def _plus_times(sums: Any, values: Any, factor: Vector) -> Any:
+    (a, b, c, d), (p, q, r, s) = sums, values
+    return a + p * factor, b + q * factor, c + r * factor, d + s * factor
+
+
+@inlined
+def _store_some(panel: Array, at: int, count: int, vectors: Any) -> None:
+    for place, vector in enumerate(vectors):
+        if place < count:
+            store(panel, at + place * LANES, LANES, vector)
 
 
 @Kernel
@@ -79,20 +93,21 @@ def _convolve(
                         )
         read_run(weight, 0, channel, 0, weight.pixels, taps, 0)
         shift, step = load(bias, channel, len(bias) - channel), across.stride * LANES
-        for row in range(y.pixels // y.width):
-            for column in range(0, y.width, _ABREAST):
-                a = b = c = d = shift
+        height, width = y.pixels // y.width, y.width
+        for row in range(0, height, 2):
+            below = down.stride * patch.width * LANES if row + 1 < height else 0
+            for column in range(0, width, _ABREAST):
+                upper = lower = shift, shift, shift, shift
+                number = (weight.pixels - 1) * LANES if flip else 0
                 for i in range(down.taps):
                     at = ((row * down.stride + i * down.dilation) * patch.width + column * across.stride) * LANES
-                    for j in range(across.taps):
-                        number = i * across.taps + j
-                        tap = load(taps, (weight.pixels - 1 - number if flip else number) * LANES, LANES)
-                        a, b = a + tap * load(panel, at, LANES), b + tap * load(panel, at + step, LANES)
-                        c, d = c + tap * load(panel, at + 2 * step, LANES), d + tap * load(panel, at + 3 * step, LANES)
-                        at += across.dilation * LANES
-                simd.store_each(
-                    out, (row * y.width + column) * LANES, LANES, LANES, (a, b, c, d)
-                )  # the next row covers any excess
+                    for _ in range(across.taps):
+                        tap = load(taps, number, LANES)
+                        upper = _plus_times(upper, _load_abreast(panel, at, step, LANES), tap)
+                        lower = _plus_times(lower, _load_abreast(panel, at + below, step, LANES), tap)
+                        at, number = at + across.dilation * LANES, number + (-LANES if flip else LANES)
+                _store_some(out, (row * width + column) * LANES, width - column, upper)
+                _store_some(out, ((row + 1) * width + column) * LANES, width - column, lower)
         write_run(y, image, channel, 0, y.pixels, out, 0)
 
 
@@ -112,22 +127,26 @@ def _correlate(
     """`sums` is (vectors of channels, taps, 16), and `dweight` has an image for each thread."""
     fill(sums, 0.0)
     down, across = axes
-    clear(panel, patch.height * patch.width)
+    clear(panel, patch.height * patch.width + _ABREAST * across.dilation)
     for number in range(*my_panels(x, part, parts)):
         image, channel = locate(x, number)
         read_patch(x, image, channel, patch, panel)
         read_run(dy, image, channel, 0, dy.pixels, gradients, 0)
-        for tap in range(down.taps * across.taps):
-            corner = tap // across.taps * down.dilation * patch.width + tap % across.taps * across.dilation
-            total, step = simd.splat(0.0), across.stride * LANES
-            for row in range(dy.pixels // dy.width):
-                at, first = (corner + row * down.stride * patch.width) * LANES, row * dy.width * LANES
-                line = simd.splat(0.0)
-                for column in range(dy.width):
-                    line += load(gradients, first + column * LANES, LANES) * load(panel, at + column * step, LANES)
-                total += line
-            at = channel * down.taps * across.taps + tap * LANES
-            store(sums, at, LANES, load(sums, at, LANES) + total)
+        zero, step = simd.splat(0.0), across.stride * LANES
+        for i in range(down.taps):
+            for j in range(0, across.taps, _ABREAST):  # neighbouring taps share each gradient
+                corner, totals = i * down.dilation * patch.width + j * across.dilation, (zero, zero, zero, zero)
+                for row in range(dy.pixels // dy.width):
+                    at, first = (corner + row * down.stride * patch.width) * LANES, row * dy.width * LANES
+                    line = zero, zero, zero, zero
+                    for column in range(dy.width):
+                        pixels = _load_abreast(panel, at + column * step, across.dilation * LANES, LANES)
+                        line = _plus_times(line, pixels, load(gradients, first + column * LANES, LANES))
+                    totals = _plus_times(totals, line, zero + 1.0)
+                at = channel * dweight.pixels + (i * across.taps + j) * LANES
+                for place, total in enumerate(totals):
+                    if j + place < across.taps:
+                        store(sums, at + place * LANES, LANES, load(sums, at + place * LANES, LANES) + total)
     for channel in range(0, x.channels, LANES):
         write_run(dweight, part, channel, 0, dweight.pixels, sums, channel * dweight.pixels)
 
@@ -145,7 +164,7 @@ def _run(
 ) -> Tensor:
     patch, filters = _patch(axes, y), filters_of(weight.contiguous())
     panel = patch_scratch(patch.height * patch.width + _ABREAST * axes[1].stride)
-    scratch = panel, Scratch(filters.pixels * LANES), Scratch((max(x.pixels, y.pixels) + _ABREAST) * LANES)
+    scratch = panel, Scratch(filters.pixels * LANES), Scratch((max(x.pixels, y.pixels) + y.width) * LANES)
     _convolve(_parts(x), x, filters, bias, y, axes, spacing, flip, patch, *scratch)
     return y.data
 
@@ -166,5 +185,5 @@ def weight_gradient(dy: Images, x: Images, shape: tuple[int, ...], geometry: Any
     patch, pieces, taps = _patch(axes, dy), memory.dense(parts * shape[0], *shape[1:]), math.prod(shape[2:])
     dweight = Images(pieces, parts, x.channels, taps, shape[-1], x.channels * taps, taps, 1)
     scratch = Scratch(dy.pixels * LANES), Scratch(math.ceil(x.channels / LANES) * taps * LANES)
-    _correlate(parts, x, dy, dweight, axes, patch, patch_scratch(patch.height * patch.width), *scratch)
+    _correlate(parts, x, dy, dweight, axes, patch, patch_scratch(patch.height * patch.width + _ABREAST * axes[1].dilation), *scratch)
     return summed(pieces, shape)

@@ -10,6 +10,7 @@ import torch
 from numba.core.errors import NumbaError
 from torch import Tensor
 
+from torch_backprop.core import recycling
 from torch_backprop.core.layout import Layout, dense_layout
 from torch_backprop.core.packing import Packed, padded_count
 from torch_backprop.core.paths import kernel_address
@@ -88,6 +89,8 @@ def run(formula: Callable[..., Any], args: tuple[Any, ...], reduction: Any, out:
     if plan is None or (out is not None and not (plan.layout.matches(out) and out.dtype is plan.results[0][2])):
         return NotImplemented
 
+    if type(args[0]) is Tensor and args[0].nbytes >= recycling.SMALLEST_BYTES:
+        recycling.reclaim(args[0])
     copies = []
     for slot, layout in plan.copies:
         if layout is not None:

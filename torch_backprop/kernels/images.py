@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torch_backprop.core import paths
 from torch_backprop.core.layout import layout_in, memory_format
-from torch_backprop.kernels import memory
+from torch_backprop.kernels import memory, simd
 from torch_backprop.kernels.runtime import Scratch, ceil_div, share
 from torch_backprop.kernels.simd import LANES, Array, copy_transposed, device_function, inlined, load, store
 from torch_backprop.kernels.wishes import wish
@@ -70,6 +70,7 @@ def read_run(source: Images, image: int, channel: int, pixel: int, pixels: int, 
             )
     else:
         for done in range(pixels):
+            simd.fetch_ahead(source.data, start + done * source.pixel_step + LANES)  # the next panel's
             store(panel, at + done * LANES, LANES, load(source.data, start + done * source.pixel_step, channels))
 
 
@@ -87,6 +88,7 @@ def write_run(target: Images, image: int, channel: int, pixel: int, pixels: int,
             )
     else:
         for done in range(pixels):
+            simd.fetch_ahead(target.data, start + done * target.pixel_step + LANES)
             store(target.data, start + done * target.pixel_step, channels, load(panel, at + done * LANES, LANES))
 
 

@@ -35,6 +35,7 @@ KERNELS = {
     "run_backward": ("recurrent.run_backward", _SOME, "51ed68c5"),
     "resample": ("resampling.resample", _FEW, "d9896ffa"),
     "resample_adjoint": ("resampling.resample_adjoint", _FEW, "13ce9c21"),
+    "rearranged": ("permutation.rearranged", _MANY, "348002b1"),
     "bag_totals": ("bags.bag_totals", _SOME, "e51a10bc"),
     "bag_totals_backward": ("bags.bag_totals_backward", _SOME, "9fce053a"),
     "squeezed": ("bit_loops.squeezed", _FEW, "24fe8595"),
@@ -56,12 +57,13 @@ KERNELS = {
 READS_BFLOAT16 = (
     *("convolve", "convolve_transposed", "weight_gradient", "window_maxima", "route_to_maxima", "statistics"),
     *("normalize_backward", "probabilities", "log_probabilities", "softmax_backward", "log_softmax_backward"),
+    "rearranged",
 )
 
-# On a GPU these are cuBLAS or cuDNN, or loops around them. The others are fused there.
+# On a GPU these are cuBLAS, cuDNN or one copy, or loops around them. The others are fused there.
 NOT_FUSED = (
     *("product", "convolve", "convolve_transposed", "weight_gradient"),
-    *("attend", "attend_backward", "run_forward", "recall", "run_backward"),
+    *("attend", "attend_backward", "run_forward", "recall", "run_backward", "rearranged"),
 )
 
 # Library primitives that come next, on any device and under any tracer.

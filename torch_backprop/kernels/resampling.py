@@ -63,6 +63,12 @@ def _sum_row(taps: Taps, rows: Rows, found: int, x: Pixels, y: Pixels, first: in
     """Up to four vectors of channels share the work of finding each tap."""
     for column in range(taps.counts[2]):
         line = taps.counts[0] + taps.counts[1] + column
+        if found == 1 and taps.starts[line + 1] - taps.starts[line] == 1:  # as in padding and nearest neighbours
+            entry, to = taps.starts[line], y.start + (first + column) * y.step
+            weight, at = taps.weights[entry] * rows.weights[0], x.start + (rows.starts[0] + taps.cells[entry]) * x.step
+            for channel in range(0, channels, LANES):
+                store(y.data, to + channel, channels - channel, weight * load(x.data, at + channel, channels - channel))
+            continue
         for channel in range(0, channels, 4 * LANES):
             a = b = c = d = simd.splat(0.0)
             left, to = channels - channel, y.start + (first + column) * y.step + channel

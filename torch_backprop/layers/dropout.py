@@ -2,11 +2,12 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torch_backprop.core import Context, Function, apply, destination, save_packed, saved_packed, twin
-from torch_backprop.kernels import Positions, pointwise, unpack
+from torch_backprop.kernels import Positions, pointwise
 from torch_backprop.layers.noise import LOW_32_BITS, new_key, scrambled
 
 
@@ -66,6 +67,11 @@ class Dropout(nn.Dropout):
         return dropout(input, self.p, self.training, self.inplace)
 
 
+@pointwise
+def kept_as_number(position: Tensor, key1: Tensor, key2: Tensor, threshold: int) -> Tensor:
+    return torch.where(scrambled(position, key1, key2) >= threshold, 1.0, 0.0)
+
+
 class ChannelDropoutFunction(Function):
     """Dropout with one draw for each channel, which the last `pixel_dims` dimensions share. Saves that small mask."""
 
@@ -74,15 +80,15 @@ class ChannelDropoutFunction(Function):
     @staticmethod
     def forward(ctx: Context, x: Tensor, key1: Tensor, key2: Tensor, p: float, pixel_dims: int) -> Tensor:
         channels = x.new_empty((*x.shape[: x.dim() - pixel_dims], *[1] * pixel_dims))
-        kept = unpack(keep_mask(channels, key1, key2, p))
+        kept = kept_as_number(Positions(channels), key1, key2, drop_threshold(p))
         ctx.save_for_backward(kept)
         ctx.scale = survivor_scale(p)
-        return masked(x, kept.to(x.dtype), ctx.scale, out=destination(ctx))
+        return masked(x, kept, ctx.scale, out=destination(ctx))
 
     @staticmethod
     def backward(ctx: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
         (kept,) = ctx.saved_tensors
-        return masked(dy, kept.to(dy.dtype), ctx.scale), None, None, None, None
+        return masked(dy, kept, ctx.scale), None, None, None, None
 
 
 def _channel_dropout(dims: int, stock: Any) -> Any:

@@ -166,9 +166,10 @@ def gated(a: Tensor, b: Tensor) -> Tensor:
 
 
 @pointwise
-def gated_backward(dy: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+def gated_backward(halves: Tensor, half: Tensor, dy: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """Both gradients at once, in the shape of `halves`. `half` is 0 for a's, and 1 for b's."""
     gate = torch.sigmoid(b)
-    return dy * gate, dy * a * gate * (1 - gate)
+    return dy * gate * torch.where(half == 0, 1.0, a * (1 - gate))
 
 
 class GLUFunction(Function):
@@ -185,7 +186,10 @@ class GLUFunction(Function):
     @staticmethod
     def backward(ctx: Context, dy: Tensor) -> tuple[Tensor, None]:
         (x,) = ctx.saved_tensors
-        return torch.cat(gated_backward(dy, *x.chunk(2, ctx.dim)), ctx.dim), None
+        dim = ctx.dim % x.dim()
+        halves = x.unflatten(dim, (2, -1))
+        half = torch.arange(2, dtype=x.dtype, device=x.device).view(2, *[1] * (x.dim() - dim))
+        return gated_backward(halves, half, dy.unsqueeze(dim), *halves.chunk(2, dim)).reshape(x.shape), None
 
 
 @twin(F.glu)

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_backprop.core import Context, Function, apply, arranged, memory_format, reshaped, twin
+from torch_backprop.core import Context, Function, apply, in_order, memory_format, reshaped, twin
+from torch_backprop.kernels import accelerated
 from torch_backprop.layers.arguments import is_dim, is_integer
 
 
@@ -69,16 +70,27 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return apply(ConcatenateFunction, dim, *tensors)
 
 
+@accelerated
+def rearranged(x: Tensor, order: tuple[int, ...]) -> Tensor:
+    return in_order(x, order)
+
+
+def _moved(blocks: Tensor, shape: tuple[int, ...], x: Tensor, channels_last: tuple[int, ...]) -> Tensor:
+    """One copy of `blocks`, in the layout of `x`. `channels_last` is their order in memory if that is its layout."""
+    order = channels_last if memory_format(x) == torch.channels_last else tuple(range(6))
+    return reshaped(rearranged(blocks, order), shape)
+
+
 def channels_to_pixels(x: Tensor, factor: int) -> Tensor:
     *batch, channels, height, width = x.shape
     blocks = x.reshape(-1, channels // factor**2, factor, factor, height, width).permute(0, 1, 4, 2, 5, 3)
-    return blocks.reshape(*batch, -1, height * factor, width * factor)
+    return _moved(blocks, (*batch, channels // factor**2, height * factor, width * factor), x, (0, 2, 3, 4, 5, 1))
 
 
 def pixels_to_channels(x: Tensor, factor: int) -> Tensor:
     *batch, channels, height, width = x.shape
     blocks = x.reshape(-1, channels, height // factor, factor, width // factor, factor).permute(0, 1, 3, 5, 2, 4)
-    return blocks.reshape(*batch, -1, height // factor, width // factor)
+    return _moved(blocks, (*batch, channels * factor**2, height // factor, width // factor), x, (0, 4, 5, 1, 2, 3))
 
 
 class PixelShuffleFunction(Function):
@@ -91,8 +103,7 @@ class PixelShuffleFunction(Function):
     @staticmethod
     def forward(ctx: Context, x: Tensor, factor: int, spread: bool) -> Tensor:
         ctx.factor, ctx.spread = factor, spread
-        y = channels_to_pixels(x, factor) if spread else pixels_to_channels(x, factor)
-        return arranged(y, memory_format(x) if x.dim() == 4 else torch.contiguous_format)
+        return channels_to_pixels(x, factor) if spread else pixels_to_channels(x, factor)
 
     @staticmethod
     def backward(ctx: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
