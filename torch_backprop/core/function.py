@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 
 class Context:
@@ -56,5 +56,8 @@ class Function(torch.autograd.Function):
 
 
 def destination(ctx: Context) -> Tensor | None:
-    """The tensor that `forward` should write its result into, or None for a new one."""
-    return None if is_compiling() else getattr(ctx, "destination", None)
+    """The tensor that `forward` should write its result into, or None for a new one.
+
+    It may be the first input's own memory, so write to it last.
+    """
+    return None if is_dynamo_compiling() else getattr(ctx, "destination", None)

@@ -25,7 +25,7 @@ View = tuple[Any, ...]
 
 
 def view_of(tensor: Tensor) -> View:
-    return tensor.shape, tensor.stride(), tensor.storage_offset()
+    return tuple(tensor.shape), tensor.stride(), tensor.storage_offset()  # the collector stops tracking plain tuples
 
 
 class Ingredient(NamedTuple):

@@ -24,8 +24,8 @@ def padded_count(elements: int) -> int:
 
 def save_packed(ctx: Context, values: Tensor | Packed, *others: Tensor) -> None:
     """`ctx.save_for_backward`, where the first argument may be packed."""
-    ctx.save_for_backward(values.data if isinstance(values, Packed) else values, *others)
-    ctx.packing = values[1:] if isinstance(values, Packed) else None
+    data, ctx.packing = (values.data, values[1:]) if isinstance(values, Packed) else (values, None)
+    ctx.save_for_backward(data, *others)
 
 
 def saved_packed(ctx: Context) -> Any:

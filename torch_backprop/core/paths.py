@@ -7,7 +7,7 @@ from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from torch_backprop.core import private
 from torch_backprop.core.switch import Switch
@@ -18,9 +18,8 @@ R = TypeVar("R")
 _POLICY = "TORCH_BACKPROP_KERNELS"
 _policy_as_set = private.environment_reader(_POLICY)
 
-# Below these element counts the bookkeeping costs more than it gains.
-PACKING_ELEMENTS = 1 << 13
-REPLAY_ELEMENTS = 1 << 16
+# Below this many elements, packing and replay cost more than they gain.
+_WORTH_SAVING = 1 << 16
 
 
 @functools.cache
@@ -41,7 +40,7 @@ formulas_only = Switch()
 
 def eager_policy() -> str:
     """The kernel policy, or "never" where something is watching the ops."""
-    return "never" if is_compiling() or private.watched() or formulas_only.is_on else _parsed(_policy_as_set())
+    return "never" if is_dynamo_compiling() or private.watched() or formulas_only.is_on else _parsed(_policy_as_set())
 
 
 def forced() -> bool:
@@ -71,12 +70,12 @@ def readable(tensor: Tensor) -> bool:
 
 
 def worth_packing(tensor: Tensor) -> bool:
-    return tensor.numel() >= (1 if forced() else PACKING_ELEMENTS) and plain(tensor)
+    return tensor.numel() >= replay_threshold() and plain(tensor)
 
 
 def replay_threshold() -> int:
     """The fewest elements that are worth replaying."""
-    return 1 if forced() else REPLAY_ELEMENTS
+    return _WORTH_SAVING if _policy_as_set() is None or not forced() else 1
 
 
 def kernel_address(tensor: Tensor) -> int:

@@ -7,6 +7,7 @@ bits are the same, nothing more is compiled, and no intermediate leaves the cach
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -105,7 +106,7 @@ def _traced(plan: Plan) -> Step | Plan:
 
 def run(plan: Plan) -> Tensor:
     policy = paths.eager_policy()
-    worthwhile = policy == "always" or (policy == "auto" and plan.view[0].numel() >= _FEWEST_ELEMENTS)
+    worthwhile = policy == "always" or (policy == "auto" and math.prod(plan.view[0]) >= _FEWEST_ELEMENTS)
     if not (worthwhile and plan.dtype in _DTYPES and next(plan.tensors()).is_cpu):
         return NotImplemented
     last = _traced(plan)

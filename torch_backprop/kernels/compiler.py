@@ -25,7 +25,10 @@ class Vectorised:
 
     def is_current(self) -> bool:
         """False once something that the formula names has been replaced."""
-        return not [name for namespace, name, value in self._bindings if namespace.get(name) is not value]
+        for namespace, name, value in self._bindings:  # noqa: SIM110 (every call of a formula comes through here)
+            if namespace.get(name) is not value:
+                return False
+        return True
 
     def _translate(self, function: Any) -> Any:
         code = function.__code__

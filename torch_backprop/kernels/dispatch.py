@@ -23,24 +23,30 @@ class Dispatcher:
         self._writes: tuple[int, ...] = ()
 
     def __call__(self, args: tuple[Any, ...], policy: str) -> Any:
+        signature: list[Any] = [policy, torch.get_num_threads()]
+        tensors = []
+        try:
+            for arg in args:
+                if isinstance(arg, Tensor):
+                    signature += arg.shape, arg.stride(), arg.dtype
+                    tensors.append(arg)
+                else:
+                    signature.append(arg)
+            decision = self._decisions.get(key := tuple(signature))
+        except (RuntimeError, TypeError):  # a tensor without strides, or with symbols for sizes
+            return NotImplemented
+        if decision is _DECLINED:
+            return NotImplemented
         for slot in self._writes:
             _claim(args[slot])
-        signature, addresses = [policy, torch.get_num_threads()], []
-        for arg in args:
-            if isinstance(arg, Tensor):
-                addresses.append(kernel_address(arg))
-                if not addresses[-1]:
-                    return NotImplemented
-                signature += arg.shape, arg.stride(), arg.dtype
-            else:
-                signature.append(arg)
-        key = tuple(signature)
-        decision = self._decisions.get(key)
-        if isinstance(decision, Recording):
-            return decision.run(addresses, memory.allocate)
+        addresses = list(map(kernel_address, tensors))
+        if 0 in addresses:
+            return NotImplemented
+        if type(decision) is Recording:
+            return decision.run(addresses)
         if decision is None:
             return self._decide(key, args, 1 if policy == "always" else self._least)
-        return NotImplemented if decision is _DECLINED else self._kernel()(*args)
+        return self._kernel()(*args)
 
     def _kernel(self) -> Callable[..., Any]:
         module, name = self._path.split(".")
@@ -66,7 +72,7 @@ class Dispatcher:
         with recording.taping() as tape:
             result = kernel(*args)
         if not (tape.declined or recording.overlap(tensors)):  # neither says anything about the next call
-            found = _DECLINED if result is NotImplemented else recording.recording_of(tape, tensors, result)
+            found = _DECLINED if result is NotImplemented else recording.recording_of(tape, tensors, result, memory.allocator)
             self._decisions[key] = found or _IN_FULL
         return result
 

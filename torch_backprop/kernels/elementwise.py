@@ -45,9 +45,10 @@ class Plan(NamedTuple):
     source: Vectorised
     launch: Launch
     copies: tuple[tuple[int, Layout | None], ...]  # (argument, the layout to copy it into, or None to read its number)
-    results: tuple[tuple[Any, ...], ...]  # (shape, strides, dtype) of each allocation
+    results: tuple[Callable[[], Tensor], ...]  # their allocators
     masks: tuple[int, ...]  # which results are bits
     layout: Layout
+    dtype: torch.dtype  # of the first result
     adding: Launch | None  # adds up the threads' sums
 
 
@@ -86,7 +87,7 @@ def run(formula: Callable[..., Any], args: tuple[Any, ...], reduction: Any, out:
     signatures: list[Signature] = []
     words: list[int] = []
     plan = plan_for(formula, signatures, reduction, policy) if describe(args, signatures, words) else None
-    if plan is None or (out is not None and not (plan.layout.matches(out) and out.dtype is plan.results[0][2])):
+    if plan is None or (out is not None and not (plan.layout.matches(out) and out.dtype is plan.dtype)):
         return NotImplemented
 
     if type(args[0]) is Tensor and args[0].nbytes >= recycling.SMALLEST_BYTES:
@@ -96,7 +97,7 @@ def run(formula: Callable[..., Any], args: tuple[Any, ...], reduction: Any, out:
         if layout is not None:
             copies.append(memory.conforming(args[slot], layout))
         words[slot] = args[slot].item() if layout is None else kernel_address(copies[-1])
-    results: list[Any] = [memory.allocate(*result) for result in plan.results[out is not None :]]
+    results: list[Any] = [allocate() for allocate in plan.results[out is not None :]]
     if out is not None:
         torch.autograd.graph.increment_version(out)
         results.insert(0, out)
@@ -206,4 +207,5 @@ def _plan(
         warnings.warn(f"{formula.__name__} runs as written, because it does not compile: {error}", stacklevel=2)
         return None
     masks_at = tuple(slot for slot, each in enumerate(dtypes) if each is torch.bool)
-    return Plan(source, launch, tuple(copies), tuple(results), masks_at, layout, adding)
+    allocators = tuple(memory.allocator(*result) for result in results)
+    return Plan(source, launch, tuple(copies), allocators, masks_at, layout, dtypes[0], adding)

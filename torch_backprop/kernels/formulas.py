@@ -46,6 +46,7 @@ class pointwise:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
+        self.fewest_elements = _FEWEST_ELEMENTS
         functools.update_wrapper(self, function)
 
     def __call__(self, *args: Any, out: Tensor | None = None) -> Any:
@@ -64,7 +65,7 @@ class pointwise:
 
     def _compiled(self, args: tuple[Any, ...], reduction: Any, out: Tensor | None, policy: str) -> Any:
         x = leading_tensor(args)
-        if x.numel() < (_FEWEST_ELEMENTS if policy == "auto" else 1):
+        if x.numel() < (self.fewest_elements if policy == "auto" else 1):
             return NotImplemented
         if x.is_cpu and policy != "fused":
             return _kernel()(self.function, args, reduction, out, policy)

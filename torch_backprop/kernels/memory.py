@@ -1,6 +1,8 @@
 """Memory for kernels' results and scratch space. Faulting in fresh pages costs more than most ops do."""
 
+import functools
 import math
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -21,22 +23,23 @@ def _storage(size: int, exactly: bool) -> UntypedStorage:
     return storage
 
 
-def allocate(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    size = math.prod(shape) * dtype.itemsize
-    if size < recycling.SMALLEST_BYTES:
-        return private.empty_strided(shape, strides, dtype)
-    return private.empty_strided((0,), (1,), dtype).set_(_storage(size, exactly=True), 0, shape, strides)
+def _large(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    storage = _storage(math.prod(shape) * dtype.itemsize, exactly=True)
+    return private.empty_strided((0,), (1,), dtype).set_(storage, 0, shape, strides)
 
 
-def scratch(size: int) -> Tensor | UntypedStorage:
+def allocator(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Callable[[], Tensor]:
+    small = math.prod(shape) * dtype.itemsize < recycling.SMALLEST_BYTES
+    return functools.partial(private.empty_strided if small else _large, tuple(shape), tuple(strides), dtype)
+
+
+def scratch(size: int) -> UntypedStorage:
     """At least this many bytes. They are gone by the end of the launch, so they may borrow a larger storage."""
-    if size < recycling.SMALLEST_BYTES:
-        return private.empty_strided((size,), (1,), torch.uint8)
     return _storage(size, exactly=False)
 
 
 def empty(layout: Layout, dtype: torch.dtype = torch.float32) -> Tensor:
-    return recording.allocated(allocate(tuple(layout.shape), layout.strides, dtype))
+    return recording.allocated(allocator(*layout, dtype)())
 
 
 def dense(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -45,4 +48,4 @@ def dense(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
 
 def conforming(tensor: Tensor, layout: Layout) -> Tensor:
     """The tensor, or a copy of it, in this layout."""
-    return tensor if layout.matches(tensor) else allocate(tuple(layout.shape), layout.strides, tensor.dtype).copy_(tensor)
+    return tensor if layout.matches(tensor) else allocator(*layout, tensor.dtype)().copy_(tensor)

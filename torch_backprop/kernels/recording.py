@@ -75,12 +75,12 @@ class Recording(NamedTuple):
     """Tensors are numbered: the arguments, then the tables, then the allocations."""
 
     tables: list[Tensor]
-    allocations: list[tuple[Any, ...]]  # (shape, strides, dtype)
+    allocators: list[Callable[[], Tensor]]
     launches: list[Any]  # their blanks are the tensors' addresses
     results: tuple[int | None, ...] | int  # allocations
 
-    def run(self, addresses: list[int], allocate: Callable[..., Tensor]) -> Any:
-        fresh = [allocate(*allocation) for allocation in self.allocations]
+    def run(self, addresses: list[int]) -> Any:
+        fresh = [allocate() for allocate in self.allocators]
         addresses += map(Tensor.data_ptr, self.tables + fresh)
         for launch in self.launches:
             if not launch(addresses):
@@ -101,7 +101,7 @@ def overlap(tensors: Sequence[Tensor]) -> bool:
     return any(later.start < earlier.stop for earlier, later in itertools.pairwise(spans))
 
 
-def recording_of(tape: Tape, arguments: Sequence[Tensor], result: Any) -> Recording | None:
+def recording_of(tape: Tape, arguments: Sequence[Tensor], result: Any, allocator: Any) -> Recording | None:
     """None if the call used or returned a tensor that the tape does not know."""
     spans = [_span(tensor) for tensor in (*arguments, *tape.tables, *tape.allocations)]
     if not all(launch.open_addresses(spans) for launch in tape.launches):
@@ -115,5 +115,5 @@ def recording_of(tape: Tape, arguments: Sequence[Tensor], result: Any) -> Record
         places.append(None if tensor is None else made.index(_span(tensor)))
         if tensor is not None:  # it may be another view of the allocation
             layouts[made.index(_span(tensor))] = tensor
-    allocations = [(tuple(tensor.shape), tensor.stride(), tensor.dtype) for tensor in layouts]
+    allocations = [allocator(tensor.shape, tensor.stride(), tensor.dtype) for tensor in layouts]
     return Recording(tape.tables, allocations, tape.launches, tuple(places) if isinstance(result, tuple) else places[0] or 0)

@@ -40,10 +40,11 @@ _ELEMENTS = {
     torch.int64: types.int64,
 }
 _WORD = ir.IntType(64)
+_OWN_ROOM = 2 << 20  # a thread allocates this much scratch itself, and so gets memory that is in its own cache
 _GAP = 4096  # between threads' scratch. A line that one prefetches and another writes stalls both.
 
 # Each call hands its threads a few words. The rest is in the launch's program, which is encoded once.
-_TAKEN, _STOP, _PARTS, _FINISHED, _DECLINED, _PROGRAM, _ZERO, _SCRATCH, CALL_WORDS = range(9)  # then the blanks
+_TAKEN, _STOP, _PARTS, _FINISHED, _DECLINED, _PROGRAM, _ZERO, _SCRATCH, _ROOM, CALL_WORDS = range(10)  # then the blanks
 
 
 class Scratch(NamedTuple):
@@ -87,13 +88,9 @@ class _Encoding:
     def __init__(self, parts: int, arguments: tuple[Any, ...]) -> None:
         self.parts, self.words = parts, [0]  # the body's address comes first
         self.addresses: list[int] = []  # where those of tensors start
-        self._scratch_steps: list[int] = []
-        self._blanks, self._scratch_used = itertools.count(CALL_WORDS), 0
+        self.room = 0  # bytes of scratch for each thread
+        self._blanks = itertools.count(CALL_WORDS)
         self.description = self._add(arguments)
-        step = self._scratch_used and self._scratch_used + _GAP * (parts > 1)
-        for slot in self._scratch_steps:
-            self.words[slot] = step
-        self.scratch_bytes = parts * step
 
     def _add(self, value: Any) -> Any:
         """Returns a description of the value's type."""
@@ -107,9 +104,8 @@ class _Encoding:
         if kind is Buffer:
             words += next(self._blanks), 0, value.elements, value.per_thread * value.elements * value.dtype.itemsize
         elif kind is Scratch:
-            words += _SCRATCH, self._scratch_used, value.elements, 0
-            self._scratch_steps.append(len(words) - 1)
-            self._scratch_used += -(-value.elements * value.dtype.itemsize // 64) * 64
+            words += _SCRATCH, self.room, value.elements, 0
+            self.room += -(-value.elements * value.dtype.itemsize // 64) * 64
         elif isinstance(value, Tensor):
             self.addresses += [len(words)] * bool(value.numel())
             words += _ZERO, address(value), extent(value), 0
@@ -130,7 +126,7 @@ def _caller(body: Any) -> Any:
     """Decodes the arguments, and calls a body of this signature by its address. Linking would compile it again."""
 
     @intrinsic
-    def call(typer: Any, words: Any, part: Any) -> Any:
+    def call(typer: Any, words: Any, part: Any, scratch: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             def word(start: Any, slot: Any) -> Any:
                 return builder.load(builder.gep(builder.inttoptr(start, _WORD.as_pointer()), [slot]))
@@ -142,7 +138,9 @@ def _caller(body: Any) -> Any:
             def read(kind: Any) -> Any:
                 if isinstance(kind, types.BaseTuple):
                     return context.make_tuple(builder, kind, [read(item) for item in kind])
-                value = builder.add(word(args[0], next(words)), next(words))
+                slot = next(words)
+                in_scratch = builder.icmp_signed("==", slot, simd.index(_SCRATCH))
+                value = builder.add(builder.select(in_scratch, args[2], word(args[0], slot)), next(words))
                 if isinstance(kind, types.Float):
                     return builder.fptrunc(builder.bitcast(value, ir.DoubleType()), ir.FloatType())
                 if not isinstance(kind, types.Array):
@@ -161,7 +159,7 @@ def _caller(body: Any) -> Any:
                 context.call_conv.return_status_propagate(builder, status)
             return declined if body.return_type == types.boolean else context.get_constant(types.boolean, False)
 
-        return types.boolean(types.int64, types.int64), generate
+        return types.boolean(types.int64, types.int64, types.int64), generate
 
     return call
 
@@ -190,11 +188,21 @@ def _read(typer: Any, words: Any, slot: Any) -> Any:
     return types.int64(types.int64, types.int64), generate
 
 
+_malloc = types.ExternalFunction("malloc", types.intp(types.intp))
+_free = types.ExternalFunction("free", types.void(types.intp))
+
+
 def _entry(words: int) -> None:
     stop, part = _read(words, _STOP), _fetch_and_add(words, _TAKEN, 1)
     while part < stop:
-        if CALL_BODY(words, part):  # type: ignore[name-defined]  # noqa: F821 (bound by `_compile`)
+        shared, room = _read(words, _SCRATCH), _read(words, _ROOM)
+        own = _malloc(room + 64) if room and not shared else 0
+        if room and not (shared or own):
+            return
+        scratch = shared + part * (room + _GAP) if shared else (own + 63) & -64
+        if CALL_BODY(words, part, scratch):  # type: ignore[name-defined]  # noqa: F821 (bound by `_compile`)
             _fetch_and_add(words, _DECLINED, 1)
+        _free(own)
         _fetch_and_add(words, _FINISHED, 1)
         part = _fetch_and_add(words, _TAKEN, 1)
 
@@ -211,7 +219,7 @@ def _enter(typer: Any, entry: Any, words: Any) -> Any:
 def run_part(entry: int, program: int, call: Any, part: int, parts: int) -> bool:
     """From inside a kernel, run one part of a launch that has no scratch. `call` has its blanks. False if it raised."""
     call[_TAKEN], call[_STOP], call[_PARTS], call[_FINISHED] = part, part + 1, parts, 0
-    call[_PROGRAM], call[_ZERO] = program, 0
+    call[_PROGRAM], call[_ZERO], call[_SCRATCH], call[_ROOM] = program, 0, 0, 0
     _enter(entry, simd.address_of(call, 0))
     return call[_FINISHED] == 1
 
@@ -254,13 +262,13 @@ def _compile(body: Any, identity: str, description: Any) -> tuple[Any, int, Any]
 class Launch:
     """A kernel with its arguments encoded, apart from the `Buffer`s and `Number`s among them."""
 
-    __slots__ = ("_addresses", "_compiled", "_parts", "_program", "_scratch_bytes", "_words", "name")
+    __slots__ = ("_addresses", "_compiled", "_parts", "_program", "_room", "_words", "name")
 
     def __init__(self, name: str, compiled: Any, encoding: _Encoding) -> None:
         self.name, self._compiled, self._addresses = name, compiled, encoding.addresses
         self._words = array.array("q", encoding.words)
         self._program, self._parts = self._words.buffer_info()[0], encoding.parts
-        self._scratch_bytes = encoding.scratch_bytes
+        self._room = encoding.room
 
     def addresses(self) -> tuple[int, int]:
         """Of its entry and its program, for `run_part`."""
@@ -279,17 +287,17 @@ class Launch:
     def __call__(self, blanks: Sequence[int] = ()) -> bool:
         """`blanks` has a word for each of those, in order. False if the kernel declined."""
         start = 0
-        if self._scratch_bytes:
-            scratch = memory.scratch(self._scratch_bytes)
+        if self._room > _OWN_ROOM:
+            scratch = memory.scratch(self._parts * (self._room + _GAP))
             start = scratch.data_ptr()
-        words = array.array("q", [0, self._parts, self._parts, 0, 0, self._program, 0, start, *blanks])
+        words = array.array("q", [0, self._parts, self._parts, 0, 0, self._program, 0, start, self._room, *blanks])
         if private.profiling():
             with private.profiler_range(f"torch_backprop::{self.name}"):
                 threads.run(self._compiled, words.buffer_info()[0], self._parts)
         else:
             threads.run(self._compiled, words.buffer_info()[0], self._parts)
         if words[_FINISHED] != self._parts:
-            raise RuntimeError(f"the kernel {self.name} raised an exception")
+            raise RuntimeError(f"the kernel {self.name} raised an exception, or ran out of memory")
         return not words[_DECLINED]
 
 

@@ -129,9 +129,10 @@ def unfold(planes: Images, channel: int, channels: int, matrix: Unfolded) -> Non
     """Cells that lie in the padding are left as they are."""
     runs, stride, x = matrix.runs, matrix.axes[2].stride, planes.data
     for first in range(0, channels, _ABREAST):
-        for run in range(_RUNS, runs[_END], 3):
-            at = runs[_ORIGIN] + runs[run] + (channel + first) * planes.channel_step
-            to, count = runs[run + 1] + first * matrix.taps * matrix.row_step, runs[run + 2]
+        origin, rows = runs[_ORIGIN] + (channel + first) * planes.channel_step, first * matrix.taps * matrix.row_step
+        listed = runs[_RUNS : runs[_END]]
+        for run in range(len(listed) // 3):
+            at, to, count = origin + listed[3 * run], rows + listed[3 * run + 1], listed[3 * run + 2]
             for _ in range(min(_ABREAST, channels - first)):
                 if stride == 1:
                     store(matrix.data, to, count, load(x, at, count))
