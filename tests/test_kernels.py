@@ -19,6 +19,7 @@ from torch_backprop.core import memory_format
 from torch_backprop.core.packing import Packed
 from torch_backprop.kernels import accelerated, pack, pointwise, registry, unpack
 from torch_backprop.layers import attention, convolution, dropout, linear, noise, norm_gradient, rectifiers
+from torch_backprop.layers.shape import rearranged
 from torch_backprop.layers.sums import itself
 
 pytestmark = pytest.mark.usefixtures("always")
@@ -34,6 +35,7 @@ def in_float64(*args):
     return [arg.double() if torch.is_tensor(arg) else arg for arg in args]
 
 
+@settings(max_examples=150)
 @given(
     st.integers(1, 5),
     channels,
@@ -42,13 +44,15 @@ def in_float64(*args):
     st.tuples(*[st.integers(0, 3)] * 2),
     formats,
     formats,
-    st.sampled_from([3, 5]),
+    st.sampled_from([(3, 1), (5, 1), (3, 2), (4, 2)]),
 )
-def test_winograd(batch, inputs, outputs, size, padding, form, weight_form, taps):
+def test_winograd(batch, inputs, outputs, size, padding, form, weight_form, algorithm):
+    taps, stride = algorithm
+    padding = padding if stride == 1 else (1, 1)
     size = [max(side, taps - 2 * pad) for side, pad in zip(size, padding, strict=True)]
     x = torch.randn(batch, inputs, *size).to(memory_format=form)
     weight, bias = torch.randn(outputs, inputs, taps, taps).to(memory_format=weight_form), torch.randn(outputs)
-    geometry = unit_geometry(padding)
+    geometry = unit_geometry(padding)._replace(stride=(stride, stride))
     dy = torch.randn(geometry.output_shape(x.shape, weight.shape)).to(memory_format=form)
     for formula, args in (
         (convolution.convolve, (x, weight, bias, geometry)),
@@ -59,15 +63,17 @@ def test_winograd(batch, inputs, outputs, size, padding, form, weight_form, taps
             got = formula(*args)
         assert any("winograd" in name for name in names)
         assert_near(got, formula.__wrapped__(*in_float64(*args)))
-    assert convolution.convolve(x, weight, bias, geometry).stride() == F.conv2d(x, weight, bias, 1, padding).stride()
+    stock = F.conv2d(x, weight, bias, stride, padding)
+    assert convolution.convolve(x, weight, bias, geometry).stride() == stock.stride()
 
 
 @pytest.mark.parametrize(
     "shape", [(1, 3, 5, 9, 301), (1, 17, 16, 150, 6), (70, 5, 7, 4, 4), (2, 400, 200, 5, 5), (50, 70, 130, 8, 8)]
 )
-def test_winograd_in_many_blocks_and_slices(shape):
+@pytest.mark.parametrize("stride", [1, 2])
+def test_winograd_in_many_blocks_and_slices(shape, stride):
     batch, inputs, outputs, *size = shape
-    stock, x = torch.nn.Conv2d(inputs, outputs, 3, padding=1), torch.randn(batch, inputs, *size).requires_grad_()
+    stock, x = torch.nn.Conv2d(inputs, outputs, 3, stride, 1), torch.randn(batch, inputs, *size).requires_grad_()
     got = run(tb.convert(stock), x, ours=True)
     assert_all_near(got, run(tb.revert(stock).double(), x.double(), ours=False))
 
@@ -83,9 +89,10 @@ def strokes(background):
 @pytest.mark.parametrize("background", [0.0, -0.42])
 @pytest.mark.parametrize("form", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("norm", [torch.nn.Identity, torch.nn.BatchNorm2d])
-def test_flat_backgrounds_and_zero_biases_break_ties_as_stock_does(background, form, norm):
+@pytest.mark.parametrize("geometry", [(3,), (3, 2, 1), (4, 2, 1)])
+def test_flat_backgrounds_and_zero_biases_break_ties_as_stock_does(background, form, norm, geometry):
     nn = torch.nn
-    first, second = nn.Conv2d(1, 20, 3, padding=1), nn.Conv2d(20, 18, 3)
+    first, second = nn.Conv2d(1, 20, 3, padding=1), nn.Conv2d(20, 18, *geometry)
     nn.init.zeros_(first.bias), nn.init.zeros_(second.bias)
     model = nn.Sequential(first, norm(20), nn.ReLU(), second, nn.ReLU(), nn.MaxPool2d(3, 2))
     x = strokes(background).to(memory_format=form).requires_grad_()
@@ -102,6 +109,21 @@ def test_the_input_gradient_is_exactly_zero_outside_the_receptive_field():
     dy[0, 3, 6, 5] = 1
     dx = convolution.convolve_transposed(dy, torch.randn(5, 4, 3, 3), None, (2, 4, 12, 12), unit_geometry())
     assert dx.count_nonzero() == dx[0, :, 5:8, 4:7].count_nonzero() == 4 * 9
+
+
+@settings(max_examples=200)
+@given(st.sampled_from([(3, 1), (3, 2), (4, 2)]), st.integers(0, 3), st.booleans(), formats, st.data())
+def test_one_repeated_or_empty_field_in_a_noisy_image_is_found(algorithm, padding, transposed, form, data):
+    (taps, stride), x = algorithm, torch.randn(1, 19, 14, 17)
+    top, left, down, across = (data.draw(st.integers(0, most)) for most in (3, 14, 11, 14))
+    patch = x[..., top : top + 3, left : left + 3].clone() * data.draw(st.sampled_from([0, 1]))
+    x[..., top : top + 3, left : left + 3] = x[..., down : down + 3, across : across + 3] = patch
+    kind = torch.nn.ConvTranspose2d if transposed else torch.nn.Conv2d
+    layer = tb.convert(kind(19, 19, taps, stride, padding if stride == 1 else 1, bias=False))
+    got = layer(x.to(memory_format=form))[0, 0].flatten()
+    want = tb.revert(layer).double()(x.double())[0, 0].flatten()
+    assert not got[want == 0].any()
+    assert (got[:, None] == got)[(want[:, None] - want).abs() < 1e-13].all()
 
 
 @pytest.mark.parametrize("kind", ["identity", "laplacian", "pruned"])
@@ -409,6 +431,16 @@ def test_planar_and_depthwise_convolution(layer_and_input):
     assert_all_near(got[:3], run(tb.revert(layer).double(), x.double(), ours=False)[:3])
 
 
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize(("inputs", "side", "taps"), [(300, 8, 1), (7, 40, 1), (3, 16, 7), (2, 28, 7), (5, 7, 7)])
+def test_planar_convolution_in_blocks_of_whole_images(inputs, side, taps, bias):
+    layer, x = torch.nn.Conv2d(inputs, 21, taps, padding=taps // 2, bias=bias), torch.randn(22, inputs, side, side)
+    with launches() as names:
+        got = run(tb.convert(layer), x.requires_grad_(), ours=True)
+    assert sum(name.startswith("planar") for name in names) == 3
+    assert_all_near(got, run(tb.revert(layer).double(), x.double(), ours=False))
+
+
 def on_both_paths(module, *inputs):
     """The kernels' results and names, and the formulas' results in float64."""
     with launches() as names:
@@ -489,6 +521,29 @@ def test_norms(layer_and_input, sliced):
         got = run(Call(how, layer=copy.deepcopy(layer)), x.requires_grad_(), ours=True)
     assert sum(name.startswith("norm_loops.differentiate") for name in names) == (layer.training or layer.affine)
     assert_all_near(got, run(Call(how, layer=tb.revert(layer).double()), x.double(), ours=False))
+
+
+@pytest.mark.parametrize("form", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("values", ["far from zero", "outliers first", "constant"])
+def test_statistics_in_one_pass_do_not_cancel(values, form):
+    x = torch.randn(64, 3, 64, 64) * (values != "constant") + (1e5 + 0.1 if values != "outliers first" else 0)
+    if values == "outliers first":  # wherever a guess of the mean might look
+        x[:, :, 0, :16][::4] = 1e4
+    arguments = norm_gradient.Scheme((0, 2, 3), (0, 2, 3), 1e-5), None, None, 0.0
+    with launches() as names:
+        got = norm_gradient.statistics(x.to(memory_format=form), *arguments)
+    assert names
+    assert_all_near(got, norm_gradient.statistics.__wrapped__(x.double(), *arguments), 2e-6)
+
+
+@given(permuted(), st.data(), st.sampled_from([torch.float32, torch.bfloat16]))
+def test_rearranging(x, data, dtype):
+    x, order = x.to(dtype)[..., ::2], tuple(data.draw(st.permutations(range(x.dim()))))
+    with launches() as names:
+        got = rearranged(x, order)
+    assert names == ["permutation.gather"]
+    assert torch.equal(got, x)
+    assert got.stride() == rearranged.__wrapped__(x, order).stride()
 
 
 @given(permuted(), st.data(), st.sampled_from(["Softmax", "LogSoftmax"]))

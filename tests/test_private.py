@@ -77,6 +77,13 @@ def test_stored_tensors_and_reshaped():
     assert private.base(private.reshaped(torch.ones(6), (2, 3))) is None
 
 
+def test_empty_strided_ignores_the_default_device_and_follows_inference_mode():
+    with torch.device("meta"), torch.inference_mode():
+        x = private.empty_strided((2, 3), (1, 2), torch.bfloat16)
+    assert (x.is_cpu, x.is_inference(), x.stride(), x.dtype) == (True, True, (1, 2), torch.bfloat16)
+    assert x.untyped_storage().resizable()
+
+
 def test_private_names_stay_in_one_file():
     for path in (ROOT / "torch_backprop").rglob("*.py"):
         if path.name != "private.py":

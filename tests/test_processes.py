@@ -20,6 +20,7 @@ def model():
 
     torch.manual_seed(0)
     convolutions = nn.Conv2d(3, 19, 3, padding=1), nn.Conv2d(19, 19, 3, 2, groups=19), nn.Conv2d(19, 70, 2)
+    convolutions = nn.ConvTranspose2d(3, 3, 3, 2, 1), nn.Conv2d(3, 3, 3, 2, 1), *convolutions
     images = nn.Sequential(
         *convolutions, nn.GroupNorm(5, 70), nn.Softmax(1), nn.Tanh(), nn.MaxPool2d(2, 1), nn.AvgPool2d(2)
     )
@@ -36,7 +37,7 @@ def check_thread_counts():
     for threads in (1, 2, 3, 16):
         torch.set_num_threads(threads)
         got = results(True)
-        assert_all_near(got, want, 1e-4)  # eight layers deep
+        assert_all_near(got, want, 1e-4)  # ten layers deep
         assert all(map(torch.equal, got, results(True)))
         assert torch.get_num_threads() == threads
 

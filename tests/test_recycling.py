@@ -84,3 +84,21 @@ def test_residual_gradients_add_up_in_place_without_touching_each_other():
     (got, counts), (want, _) = gradients(tb.nn.functional), gradients(torch.nn.functional)
     assert all(map(torch.equal, got, want))
     assert counts["aten::add_"] == 1
+
+
+def test_the_gradients_of_a_tensor_used_twice_add_up_in_place():
+    def gradient(functional):
+        torch.manual_seed(0)
+        x, kept = torch.randn(ELEMENTS, requires_grad=True), []
+        hidden = functional.relu(x)
+        first, second = functional.relu(hidden), functional.leaky_relu(hidden)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            torch.autograd.backward([first, second], [x.detach()] * 2, retain_graph=True)
+        second.grad_fn.register_hook(lambda gradients, _: kept.append(gradients[0]))
+        torch.autograd.backward([first, second], [x.detach()] * 2)
+        return [x.grad, *kept], {event.key for event in profile.key_averages()}
+
+    (got, ops), (want, _) = gradient(tb.nn.functional), gradient(torch.nn.functional)
+    assert all(map(torch.equal, got, want))
+    assert "aten::add_" in ops
+    assert "aten::add" not in ops

@@ -90,7 +90,10 @@ def schedule(tiles: tuple[int, int, int], most: int, outputs: int, filter_size: 
 def block_at(plan: Schedule, number: int) -> Block:
     deep, down, across = plan.cuts
     image, last = share(plan.images, number // (across * down), deep)
-    (top, bottom), (left, right) = share(plan.rows, number // across % down, down), share(plan.columns, number % across, across)
+    (top, bottom), (left, right) = (
+        share(plan.rows, number // across % down, down),
+        share(plan.columns, number % across, across),
+    )
     return Block(image, last - image, top, bottom - top, left, right - left)
 
 

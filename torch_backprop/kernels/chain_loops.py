@@ -70,7 +70,9 @@ def run(last: Step, layout: Layout, dtype: torch.dtype) -> Tensor:
     y = memory.empty(layout, dtype) if y is None else y
     output, last_reader = y.data_ptr(), {id(arg): step for step in steps for arg in step.args}
 
-    table, slots, free = [], {}, list(range(len(steps), 0, -1))  # slot 0 takes the results that nothing reads
+    table: list[int] = []
+    slots: dict[int, int] = {}
+    free = list(range(len(steps), 0, -1))  # slot 0 takes the results that nothing reads
     for step in steps:
         blanks = [(word, 0) for word in step.words]
         for place, arg in enumerate(step.args):

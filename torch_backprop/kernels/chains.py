@@ -74,10 +74,12 @@ def _stand_in(source: Step | Plan | None, like: Plan) -> StandIn:
     return made
 
 
-def note(formula: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+def note(formula: Callable[..., Any], args: tuple[Any, ...], out: Tensor | None = None) -> Any:
     """Stand-ins for the results of `formula(*args)`, where the first argument is one."""
     from torch_backprop.kernels import chain_loops
 
+    if out is not None:
+        raise Unchainable
     like, sources = args[0].like, tuple([arg.source if type(arg) is StandIn else arg for arg in args])
     step = chain_loops.step_for(formula, sources, Layout(*like.view[:2]), like.dtype)
     results = [_stand_in(None if slot else step, like) for slot in range(len(step.plan.results))]
@@ -92,6 +94,12 @@ def _traced(plan: Plan) -> Step | Plan:
     """The steps that make this value, or the plan itself if it must run alone."""
     recipe = plan.source
     if not isinstance(recipe, Recipe) or plan.view != recipe.view or recipe.op.joins_inputs:
+        return plan
+    inputs = [arg for arg in recipe.args if type(arg) is Plan]
+    unlike = [arg for arg in inputs if not _is_like(arg, plan)]  # these run now, and again if the op then runs alone
+    if len(unlike) == len(inputs) or any(
+        arg.steps and math.prod(arg.view[0]) >= math.prod(plan.view[0]) for arg in unlike
+    ):
         return plan
     args = [
         _stand_in(_traced(arg), plan) if _is_like(arg, plan) else arg.run() if type(arg) is Plan else arg

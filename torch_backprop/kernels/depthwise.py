@@ -185,5 +185,14 @@ def weight_gradient(dy: Images, x: Images, shape: tuple[int, ...], geometry: Any
     patch, pieces, taps = _patch(axes, dy), memory.dense(parts * shape[0], *shape[1:]), math.prod(shape[2:])
     dweight = Images(pieces, parts, x.channels, taps, shape[-1], x.channels * taps, taps, 1)
     scratch = Scratch(dy.pixels * LANES), Scratch(math.ceil(x.channels / LANES) * taps * LANES)
-    _correlate(parts, x, dy, dweight, axes, patch, patch_scratch(patch.height * patch.width + _ABREAST * axes[1].dilation), *scratch)
+    _correlate(
+        parts,
+        x,
+        dy,
+        dweight,
+        axes,
+        patch,
+        patch_scratch(patch.height * patch.width + _ABREAST * axes[1].dilation),
+        *scratch,
+    )
     return summed(pieces, shape)

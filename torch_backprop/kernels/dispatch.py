@@ -72,7 +72,11 @@ class Dispatcher:
         with recording.taping() as tape:
             result = kernel(*args)
         if not (tape.declined or recording.overlap(tensors)):  # neither says anything about the next call
-            found = _DECLINED if result is NotImplemented else recording.recording_of(tape, tensors, result, memory.allocator)
+            found = (
+                _DECLINED
+                if result is NotImplemented
+                else recording.recording_of(tape, tensors, result, memory.allocator)
+            )
             self._decisions[key] = found or _IN_FULL
         return result
 

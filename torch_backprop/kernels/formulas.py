@@ -52,7 +52,7 @@ class pointwise:
     def __call__(self, *args: Any, out: Tensor | None = None) -> Any:
         """`out`, if given, receives the first result."""
         if type(args[0]) is chains.StandIn:
-            return chains.note(self.function, args)
+            return chains.note(self.function, args, out)
         policy = paths.eager_policy()
         results = NotImplemented if policy == "never" else self._compiled(args, None, out, policy)
         return _as_written(self.function, None, out, *args) if results is NotImplemented else results

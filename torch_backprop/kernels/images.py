@@ -158,9 +158,23 @@ def wish_patch(wishes: Array, batch: Images, image: int, images: int, start: int
     for each in range(image, image + images):
         corner = each * batch.image_step + start * batch.channel_step + (top * batch.width + left) * batch.pixel_step
         if batch.pixel_step > 1:
-            wish(wishes, batch.data, corner, (right - left) * batch.pixel_step, batch.width * batch.pixel_step, bottom - top)
+            wish(
+                wishes,
+                batch.data,
+                corner,
+                (right - left) * batch.pixel_step,
+                batch.width * batch.pixel_step,
+                bottom - top,
+            )
         else:
-            wish(wishes, batch.data, corner, (bottom - top - 1) * batch.width + right - left, batch.channel_step, stop - start)
+            wish(
+                wishes,
+                batch.data,
+                corner,
+                (bottom - top - 1) * batch.width + right - left,
+                batch.channel_step,
+                stop - start,
+            )
 
 
 @inlined

@@ -40,7 +40,9 @@ def _register_block(rows: int, vectors: int) -> Any:
     @intrinsic
     def block(typer: Any, a: Any, b: Any, c: Any, places: Any, depth: Any, accumulate: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            a_at, row_step, depth_step, b_at, c_at, c_step, ahead, pace, wished, wished_pace = cgutils.unpack_tuple(builder, args[3])
+            a_at, row_step, depth_step, b_at, c_at, c_step, ahead, pace, wished, wished_pace = cgutils.unpack_tuple(
+                builder, args[3]
+            )
             index, floats = simd.index, context.get_value_type(simd.FLOATS)
 
             def vector_at(slot: int, start: Any, offset: int) -> Any:
@@ -83,7 +85,9 @@ def _strip(vectors: int) -> Any:
     six, four, two, one = (_register_block(rows, vectors) for rows in (6, 4, 2, 1))
 
     @device_function
-    def strip(a: Matrix, b: Array, b_at: int, c: Matrix, rows: int, depth: int, accumulate: bool, wishes: Array) -> None:
+    def strip(
+        a: Matrix, b: Array, b_at: int, c: Matrix, rows: int, depth: int, accumulate: bool, wishes: Array
+    ) -> None:
         # While it multiplies, a block prefetches what comes next of whichever is larger: b, or the sums in c.
         row, streams_c, per_step = 0, rows > 2 * depth and c.row_step == PANEL, (1 << 16) // depth + 1
         ahead = simd.address_of(b, b_at + depth * PANEL)
@@ -120,7 +124,9 @@ _half, _whole = (_strip(2), _strip(4)) if simd.AVX512 else (_narrow, _narrow)
 
 
 @device_function
-def multiply(a: Matrix, b: Packed, c: Matrix, rows: int, depth: int, columns: int, accumulate: bool, wishes: Array = None) -> None:
+def multiply(
+    a: Matrix, b: Packed, c: Matrix, rows: int, depth: int, columns: int, accumulate: bool, wishes: Array = None
+) -> None:
     """c = a @ b, or c += a @ b. The rows of c are contiguous, with room for `columns` rounded up to whole vectors."""
     column = 0
     while column < columns:

@@ -1,8 +1,8 @@
 """Faulting in a large new buffer as huge pages, which Linux hands out and takes back three times as fast.
 
 They can also be several times slower: where memory must first be compacted, or where a virtual machine has returned
-idle ones to its host. So they are asked for only in a steady loop, which gets back the pages that it has just freed, and
-they are timed, and given up for a while if they lose.
+idle ones to its host. So they are asked for only in a steady loop, which gets back the pages that it has just freed,
+and they are timed, and given up for a while if they lose.
 """
 
 import ctypes

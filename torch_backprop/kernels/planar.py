@@ -25,7 +25,19 @@ from torch_backprop.kernels.microkernel import (
 from torch_backprop.kernels.runtime import Kernel, Scratch, ceil_div, parts_for, share
 from torch_backprop.kernels.simd import LANES, Array, fill, inlined, store
 from torch_backprop.kernels.totals import summed
-from torch_backprop.kernels.unfolding import Axes, Unfolded, aim, axes_of, fold, one_tap, put, unaimed, unfold, unfolded, wish_columns
+from torch_backprop.kernels.unfolding import (
+    Axes,
+    Unfolded,
+    aim,
+    axes_of,
+    fold,
+    one_tap,
+    put,
+    unaimed,
+    unfold,
+    unfolded,
+    wish_columns,
+)
 from torch_backprop.kernels.wishes import forget, wish_list
 
 _CACHE = 80 << 10  # elements of one scratch matrix
@@ -68,6 +80,22 @@ def _as_matrix(matrix: Unfolded) -> Matrix:
     return Matrix(matrix.data, 0, matrix.row_step, 1)
 
 
+@inlined
+def _multiply_into(
+    a: Matrix, b: Packed, y: Images, channel: int, first: int, sizes: tuple[int, int, int], adding: bool, wishes: Array
+) -> None:
+    """Straight into the planes, where each image's columns are whole panels."""
+    (rows, depth, columns), done = sizes, 0
+    while done < columns:
+        image, pixel = divmod(first + done, y.pixels)
+        target = Matrix(y.data, image * y.image_step + channel * y.channel_step + pixel, y.channel_step, 1)
+        width = min(columns - done, y.pixels - pixel)
+        multiply(
+            a, Packed(b.data, done // PANEL * b.panel_step, b.panel_step), target, rows, depth, width, adding, wishes
+        )
+        done += width
+
+
 @Kernel
 def _convolve(
     part: int,
@@ -83,6 +111,7 @@ def _convolve(
 ) -> None:
     depth, total = split.inputs * fields.taps, y.count * y.pixels
     unaimed(fields), unaimed(out)
+    direct = y.pixels % PANEL == 0 and not len(bias)
     for job in range(*_my_jobs(split, part, parts)):
         group, top, bottom, left, right = _job(split, job, split.outputs, total)
         top, rows = group * split.outputs + top, bottom - top
@@ -98,9 +127,14 @@ def _convolve(
                 unfold(x, group * split.inputs + channel, channels, fields)
                 filters = Matrix(weight, top * depth + channel * fields.taps, depth, 1)
                 packed = Packed(fields.data, 0, fields.panel_step)
-                multiply(filters, packed, _as_matrix(out), rows, channels * fields.taps, columns, channel > 0, wishes)
-            aim(out, y, first, columns)
-            put(out, y, top, rows, bias)
+                sizes = rows, channels * fields.taps, columns
+                if direct:
+                    _multiply_into(filters, packed, y, top, first, sizes, channel > 0, wishes)
+                else:
+                    multiply(filters, packed, _as_matrix(out), *sizes, channel > 0, wishes)
+            if not direct:
+                aim(out, y, first, columns)
+                put(out, y, top, rows, bias)
 
 
 @Kernel
@@ -151,6 +185,9 @@ def _scatter(
                     Packed(gradients.data, 0, gradients.panel_step),
                 )
                 sizes = channels * fields.taps, split.outputs, columns
+                if dx.pixels % PANEL == 0 and not (overlapping or len(bias)):
+                    _multiply_into(transposed, packed, dx, offset + channel, first, sizes, False, wishes)
+                    continue
                 multiply(transposed, packed, _as_matrix(fields), *sizes, False, wishes)
                 if overlapping:
                     fold(fields, dx, offset + channel, channels)
@@ -285,6 +322,6 @@ def weight_gradient(dy: Images, x: Images, shape: tuple[int, ...], geometry: Any
     columns, unit = _blocks(dy, pieces, min(max(_CACHE // outputs, 2 * PANEL), 256), room, LANES)
     split = Split(groups, inputs, outputs, slices, pieces, columns, channels, _is_padded(axes), unit)
     scratch = unfolded(axes, channels, columns, False), unfolded(one_tap(dy.pixels), outputs, columns, False)
-    dweight, room = memory.dense(pieces * shape[0], *shape[1:]), Scratch(packed_size(columns, channels * taps))
-    _correlate(threads, x, dy, dweight, split, *scratch, room, scratch_matrix(outputs, channels * taps), wish_list())
+    dweight, packed = memory.dense(pieces * shape[0], *shape[1:]), Scratch(packed_size(columns, channels * taps))
+    _correlate(threads, x, dy, dweight, split, *scratch, packed, scratch_matrix(outputs, channels * taps), wish_list())
     return summed(dweight, shape)

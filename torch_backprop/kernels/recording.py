@@ -116,4 +116,6 @@ def recording_of(tape: Tape, arguments: Sequence[Tensor], result: Any, allocator
         if tensor is not None:  # it may be another view of the allocation
             layouts[made.index(_span(tensor))] = tensor
     allocations = [allocator(tensor.shape, tensor.stride(), tensor.dtype) for tensor in layouts]
-    return Recording(tape.tables, allocations, tape.launches, tuple(places) if isinstance(result, tuple) else places[0] or 0)
+    return Recording(
+        tape.tables, allocations, tape.launches, tuple(places) if isinstance(result, tuple) else places[0] or 0
+    )

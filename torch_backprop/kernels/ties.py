@@ -162,9 +162,7 @@ def _match_fields(x: Images, y: Images, fields: Fields, taps: Any, work: Work) -
 
 
 @Kernel
-def _restore(
-    part: int, parts: int, x: Images, bias: Array, y: Images, fields: Fields, taps: Any, work: Work
-) -> None:
+def _restore(part: int, parts: int, x: Images, bias: Array, y: Images, fields: Fields, taps: Any, work: Work) -> None:
     for image in range(*share(x.count, part, parts)):
         if not _may_repeat(x, image, fields, work):
             continue

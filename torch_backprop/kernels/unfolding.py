@@ -114,7 +114,9 @@ def aim(matrix: Unfolded, planes: Images, first: int, columns: int) -> bool:
 
 
 @device_function
-def wish_columns(wishes: Array, matrix: Unfolded, planes: Images, channel: int, channels: int, first: int, last: int) -> None:
+def wish_columns(
+    wishes: Array, matrix: Unfolded, planes: Images, channel: int, channels: int, first: int, last: int
+) -> None:
     """Wish for about the pixels that outputs `first` to `last` read."""
     outputs = matrix.axes[0].count * matrix.axes[1].count * matrix.axes[2].count
     for image in range(first // outputs, ceil_div(last, outputs) if first < last else 0):

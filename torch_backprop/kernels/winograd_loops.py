@@ -16,9 +16,9 @@ from torch_backprop.kernels.images import (
     Images,
     Patch,
     clear,
-    wish_patch,
     read_patch,
     read_run,
+    wish_patch,
     with_channels,
     write_patch,
     write_run,
@@ -177,7 +177,13 @@ def _filter_point(filters: Matrices, down: int, across: int) -> int:
 
 @inlined
 def _apply_filters(
-    patches: Matrices, top: int, filters: Matrices, start: int, products: Matrices, sizes: Any, wishes: Array
+    patches: Matrices,
+    top: int,
+    filters: Matrices,
+    start: int,
+    products: Matrices,
+    sizes: tuple[int, int, int],
+    wishes: Array,
 ) -> None:
     for down in range(patches.side):
         for across in range(patches.side):
@@ -189,7 +195,14 @@ def _apply_filters(
 
 @inlined
 def _sum_over_tiles(
-    patches: Matrices, top: int, dy: Matrices, sums: Matrices, start: int, sizes: Any, adding: bool, wishes: Array
+    patches: Matrices,
+    top: int,
+    dy: Matrices,
+    sums: Matrices,
+    start: int,
+    sizes: tuple[int, int, int],
+    adding: bool,
+    wishes: Array,
 ) -> None:
     for down in range(patches.side):
         for across in range(patches.side):
@@ -239,14 +252,18 @@ def kernels(algorithm: Algorithm) -> tuple[Kernel, Kernel]:
                     forget(wishes)
                     wish_patch(wishes, y, block.image, block.images, channel, end, _patch(block, tile, tile, (0, 0)))
                     if end == stop and number + 1 < last:
-                        wish_patch(wishes, x, ahead.image, ahead.images, 0, x.channels, _patch(ahead, advance, size, padding))
+                        wish_patch(
+                            wishes, x, ahead.image, ahead.images, 0, x.channels, _patch(ahead, advance, size, padding)
+                        )
                     for top in range(0, x.channels, chunk or x.channels):
                         bottom = min(top + (chunk or x.channels), x.channels)
                         if chunk and not read_filters(
                             weight, flip != 0, channel, end, top, bottom, panel, tally, filters
                         ):
                             return True
-                        _apply_filters(patches, top, filters, kept, products, (tiles, bottom - top, end - channel), wishes)
+                        _apply_filters(
+                            patches, top, filters, kept, products, (tiles, bottom - top, end - channel), wishes
+                        )
                     if not write_tiles(y, block, channel, end, bias, panel, products):
                         return True
         return False
@@ -279,11 +296,29 @@ def kernels(algorithm: Algorithm) -> tuple[Kernel, Kernel]:
                     read_gradients(dy, block, (0, 0), channel, end, panel, gradients)
                     forget(wishes)
                     if end == stop and number + 1 < last:
-                        wish_patch(wishes, x, ahead.image, ahead.images, 0, x.channels, _patch(ahead, advance, size, padding))
+                        wish_patch(
+                            wishes, x, ahead.image, ahead.images, 0, x.channels, _patch(ahead, advance, size, padding)
+                        )
                     if end < stop:
-                        wish_patch(wishes, dy, block.image, block.images, end, min(end + PANEL, stop), _patch(block, tile, tile, (0, 0)))
+                        wish_patch(
+                            wishes,
+                            dy,
+                            block.image,
+                            block.images,
+                            end,
+                            min(end + PANEL, stop),
+                            _patch(block, tile, tile, (0, 0)),
+                        )
                     elif number + 1 < last:
-                        wish_patch(wishes, dy, ahead.image, ahead.images, start, min(start + PANEL, stop), _patch(ahead, tile, tile, (0, 0)))
+                        wish_patch(
+                            wishes,
+                            dy,
+                            ahead.image,
+                            ahead.images,
+                            start,
+                            min(start + PANEL, stop),
+                            _patch(ahead, tile, tile, (0, 0)),
+                        )
                     for top in range(0, x.channels, chunk or x.channels):
                         bottom = min(top + (chunk or x.channels), x.channels)
                         sizes = bottom - top, tiles, end - channel
