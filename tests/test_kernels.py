@@ -96,7 +96,7 @@ def test_flat_backgrounds_and_zero_biases_break_ties_as_stock_does(background, f
     nn.init.zeros_(first.bias), nn.init.zeros_(second.bias)
     model = nn.Sequential(first, norm(20), nn.ReLU(), second, nn.ReLU(), nn.MaxPool2d(3, 2))
     x = strokes(background).to(memory_format=form).requires_grad_()
-    want = run(model, x, ours=False)
+    want = run(copy.deepcopy(model).double(), x.double(), ours=False)
     with launches() as names:
         got = run(tb.convert(model), x, ours=True)
     assert names.count("winograd_loops.convolve") == 4

@@ -18,8 +18,9 @@ R = TypeVar("R")
 _POLICY = "TORCH_BACKPROP_KERNELS"
 _policy_as_set = private.environment_reader(_POLICY)
 
-# Below this many elements, packing and replay cost more than they gain.
-_WORTH_SAVING = 1 << 16
+# Below these element counts the bookkeeping costs more than it gains.
+PACKING_ELEMENTS = 1 << 13
+REPLAY_ELEMENTS = 1 << 16
 
 
 @functools.cache
@@ -70,12 +71,12 @@ def readable(tensor: Tensor) -> bool:
 
 
 def worth_packing(tensor: Tensor) -> bool:
-    return tensor.numel() >= replay_threshold() and plain(tensor)
+    return tensor.numel() >= (1 if forced() else PACKING_ELEMENTS) and plain(tensor)
 
 
 def replay_threshold() -> int:
     """The fewest elements that are worth replaying."""
-    return _WORTH_SAVING if _policy_as_set() is None or not forced() else 1
+    return REPLAY_ELEMENTS if _policy_as_set() is None or not forced() else 1
 
 
 def kernel_address(tensor: Tensor) -> int:

@@ -64,7 +64,7 @@ def _may_repeat(x: Images, image: int, fields: Fields, work: Work) -> bool:
     if max(fields.padding) >= fields.taps:
         return True
     panel, table, channels = work.panel, work.table, min(x.channels, LANES)
-    found, needed = 0, 1 if fields.spacing > 1 else min(fields.taps - fields.padding[1], x.width)
+    found, needed = 0, 1 if fields.spacing > 1 else min(fields.taps - max(fields.padding[1], 0), x.width)
     _clear(table)
     table[0] = 0
     for first in range(0, x.pixels, LANES):
