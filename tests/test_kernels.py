@@ -96,7 +96,9 @@ def test_flat_backgrounds_and_zero_biases_break_ties_as_stock_does(background, f
     nn.init.zeros_(first.bias), nn.init.zeros_(second.bias)
     model = nn.Sequential(first, norm(20), nn.ReLU(), second, nn.ReLU(), nn.MaxPool2d(3, 2))
     x = strokes(background).to(memory_format=form).requires_grad_()
-    want = run(copy.deepcopy(model).double(), x.double(), ours=False)
+    want = run(model, x, ours=False)
+    # Stock's float32 weight gradient is itself 1e-5 out here, and its float64 convolution does not keep the ties in dx.
+    want[2] = run(copy.deepcopy(model).double(), x.double(), ours=False)[2]
     with launches() as names:
         got = run(tb.convert(model), x, ours=True)
     assert names.count("winograd_loops.convolve") == 4
