@@ -70,4 +70,5 @@ def test_nothing_outside_the_buffer_is_written(clock):
     with launches() as names:
         pages.fault_in(memory[SIZE + 4096 :].data_ptr(), SIZE - 8192)
     assert names
+    pages.release(memory[SIZE + 64 :].data_ptr(), SIZE - 64)
     assert memory.sum() == 2 * SIZE

@@ -1,12 +1,15 @@
 """Buffers are reused within a pass, never while anything can still see them, and never after it."""
 
+import sys
+
 import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import torch_backprop as tb
+from tests.helpers import launches
 from torch_backprop.core import private, recycling
-from torch_backprop.kernels import memory
+from torch_backprop.kernels import memory, pages
 
 ELEMENTS = recycling.SMALLEST_BYTES // 4
 HOLDERS = {
@@ -102,3 +105,16 @@ def test_the_gradients_of_a_tensor_used_twice_add_up_in_place():
     assert all(map(torch.equal, got, want))
     assert "aten::add_" in ops
     assert "aten::add" not in ops
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs madvise")
+@pytest.mark.parametrize("holder", [*HOLDERS, None])
+def test_only_a_buffer_that_nothing_sees_is_discarded(holder, monkeypatch):
+    monkeypatch.setattr(pages, "has_own_mapping", lambda *_: True)
+    with launches() as names, recycling.forward_pass():
+        held = HOLDERS.get(holder, lambda x: None)(memory.dense(2 * ELEMENTS).fill_(1))
+    if holder is None:
+        assert "page_loops.discard" in names
+    else:
+        read = {"dlpack": torch.from_dlpack, "storage": torch.empty(0).set_}.get(holder, torch.as_tensor)
+        assert read(held).all()

@@ -99,6 +99,11 @@ def forget(storage: UntypedStorage) -> None:
     vars(storage).pop(_CONTENTS, None)
 
 
+def has_snapshot(storage: UntypedStorage) -> bool:
+    contents = getattr(storage, _CONTENTS, None)
+    return contents is not None and contents.existing_snapshot() is not None
+
+
 def contents_of(tensor: Tensor) -> Contents | None:
     """The ledger's entry for this tensor, unless it was written to since."""
     if not private.is_copy_on_write(tensor):

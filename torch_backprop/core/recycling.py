@@ -20,7 +20,8 @@ from torch_backprop.core import ledger, paths, private
 SMALLEST_BYTES = 4 << 20  # malloc reuses smaller buffers by itself
 _SLACK = 32
 _OURS = "torch_backprop_recyclable"  # an attribute of the storages that kernels allocate
-_USED = "torch_backprop_used"  # and the version at which an op last read one
+RELEASE = "torch_backprop_release"  # and of some, a faster way to give back (address, bytes) than freeing them
+_USED = "torch_backprop_used"  # the version at which an op last read a storage
 
 
 class Bin:
@@ -42,7 +43,7 @@ class Bin:
     def take(self, size: int, exactly: bool) -> UntypedStorage | None:
         """A free storage of this many bytes, or if not `exactly`, of at least this many."""
         sizes, chosen = self.sizes, None
-        spare = [handle for handle in sizes if private.storage_users(handle) == 1 and self._is_free(handle)]
+        spare = [handle for handle in sizes if self._is_free(handle)]
         total = sum(sizes.values())
         for handle in spare:
             if size <= sizes[handle] <= (size if exactly else total if chosen is None else sizes[chosen]):
@@ -55,7 +56,7 @@ class Bin:
         self.most = max(self.most, total - sum(map(sizes.__getitem__, spare)))
         for handle in spare:
             if total > self.most + self.most // _SLACK:
-                total -= self.remove(handle)
+                total -= self._drop(handle)
         if chosen is None:
             return None
         found = self.storages[chosen]
@@ -65,12 +66,22 @@ class Bin:
         return found
 
     def _is_free(self, handle: int) -> bool:
-        if sys.getrefcount(self.storages[handle]) > 2:
+        if private.storage_users(handle) > 1 or sys.getrefcount(self.storages[handle]) > 2:
             return False
         storage = self.storages[handle]
         return storage.resizable() and not storage.is_shared() and storage.nbytes() == self.sizes[handle]
 
+    def _drop(self, handle: int) -> int:
+        """Let go of a free storage."""
+        if (release := getattr(self.storages[handle], RELEASE, None)) and not ledger.has_snapshot(
+            self.storages[handle]
+        ):
+            release(self.storages[handle].data_ptr(), self.sizes[handle])
+        return self.remove(handle)
+
     def empty(self) -> None:
+        for handle in list(filter(self._is_free, self.sizes)):
+            self._drop(handle)
         self.storages, self.sizes = {}, {}
 
 
@@ -88,6 +99,7 @@ def forward_pass() -> Iterator[None]:
     before, _current.forward = _current.forward, Bin()
     try:
         yield
+        _current.forward.empty()
     finally:
         _current.forward = before
 

@@ -20,6 +20,8 @@ def _storage(size: int, exactly: bool) -> UntypedStorage:
         pages.fault_in(storage.data_ptr(), size)
         if recycler is not None:
             recycler.add(storage)
+            if pages.has_own_mapping(storage.data_ptr(), size):
+                setattr(storage, recycling.RELEASE, pages.release)
     return storage
 
 

@@ -1,8 +1,8 @@
-"""Faulting in a large new buffer as huge pages, which Linux hands out and takes back three times as fast.
+"""Getting a large buffer's pages from Linux, and giving them back. Either can take longer than the op that fills it.
 
-They can also be several times slower: where memory must first be compacted, or where a virtual machine has returned
-idle ones to its host. So they are asked for only in a steady loop, which gets back the pages that it has just freed,
-and they are timed, and given up for a while if they lose.
+Huge pages are three times as fast, but can also be several times slower: where memory must first be compacted, or where
+a virtual machine has returned idle ones to its host. So they are asked for only in a steady loop, which gets back the
+pages that it has just freed, and they are timed, and given up for a while if they lose.
 """
 
 import ctypes
@@ -10,6 +10,7 @@ import functools
 import math
 import mmap
 import os
+import sys
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -17,6 +18,7 @@ from typing import Any
 import torch
 
 _HUGE = 2 << 20
+_ALWAYS_MAPPED = 32 << 20
 _SMALL_PAGES_SECONDS = 4e-4  # about what it costs to fault in and free as much memory in small pages
 _STEADY, _LONGEST_GAP = 1.0, 0.5  # seconds of large allocations that make a loop, and seconds without one that end it
 _MOST_LOST, _PAUSE = 1.5, 150.0  # seconds
@@ -45,16 +47,11 @@ def _libc() -> Any:
     return libc
 
 
-def _touch(part: int, parts: int, memory: Any, pages: int) -> None:
-    for page in range(pages * part // parts, pages * (part + 1) // parts):
-        memory[page * _HUGE] = 0
-
-
 @functools.cache
-def _toucher(threads: int) -> Any:
-    from torch_backprop.kernels.runtime import Buffer, Kernel, Number  # importing the library must not load Numba
+def _launch(name: str, threads: int) -> Any:
+    from torch_backprop.kernels import page_loops  # importing the library must not load Numba
 
-    return Kernel(_touch).prepare(threads, Buffer(1 << 60, torch.uint8), Number(int))
+    return page_loops.prepared(name, threads)
 
 
 def _in_a_loop() -> bool:
@@ -75,10 +72,21 @@ def fault_in(address: int, size: int) -> None:
     _libc().mincore(start + (pages - 1) * _HUGE, 1, ctypes.byref(resident))
     if resident.value & 1 or _libc().madvise(start, pages * _HUGE, mmap.MADV_HUGEPAGE):
         return
-    touch, began = _toucher(torch.get_num_threads()), perf_counter()
-    touch([start, pages])
+    touch, began = _launch("touch", torch.get_num_threads()), perf_counter()
+    touch([start, pages, _HUGE])
     _libc().madvise(start, pages * _HUGE, mmap.MADV_NOHUGEPAGE)  # malloc's next user of this range did not ask
     _Account.latest = perf_counter()
     _Account.lost = max(_Account.lost + _Account.latest - began - pages * _SMALL_PAGES_SECONDS, 0)
     if _Account.lost > _MOST_LOST:
         _Account.lost, _Account.allowed_from = 0, _Account.latest + _PAUSE
+
+
+def has_own_mapping(address: int, size: int) -> bool:
+    """Will freeing this buffer unmap it? glibc maps the largest alone, with a header at the start of the first page."""
+    return size >= _ALWAYS_MAPPED and address % mmap.PAGESIZE == 64 and sys.platform == "linux"
+
+
+def release(address: int, size: int) -> None:
+    """Discard the contents of a buffer that is about to be unmapped. Unmapping would do so on one thread."""
+    start = -(-address // _HUGE) * _HUGE
+    _launch("discard", torch.get_num_threads())([start, (address + size - start) // _HUGE, _HUGE])
