@@ -74,20 +74,69 @@ def gru() -> Workload:
     return model, torch.randint(256, (12, 300)), torch.randint(256, (12 * 300,))
 
 
+def generator() -> Workload:
+    def block(i: int, o: int) -> list[nn.Module]:
+        return [nn.ConvTranspose2d(i, o, 4, 2, 1, bias=False), nn.BatchNorm2d(o), nn.ReLU(True)]
+
+    model = nn.Sequential(*block(256, 128), *block(128, 64), *block(64, 32), nn.Conv2d(32, 3, 3, padding=1))
+    return model, torch.randn(32, 256, 8, 8), torch.randint(3, (32, 64, 64))
+
+
+def audio() -> Workload:
+    stages = [(1, 64, 11, 4), (64, 128, 5, 2), (128, 128, 3, 1), (128, 256, 3, 2)]
+    layers = [m for stage in stages for m in (nn.Conv1d(*stage), nn.BatchNorm1d(stage[1]), nn.GELU())]
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(256, 10))
+    return model, torch.randn(16, 1, 16000), torch.randint(10, (16,))
+
+
+def volumes() -> Workload:
+    def block(i: int, o: int) -> list[nn.Module]:
+        return [nn.Conv3d(i, o, 3, padding=1), nn.InstanceNorm3d(o), nn.ReLU(), nn.MaxPool3d(2)]
+
+    model = nn.Sequential(*block(1, 16), *block(16, 32), *block(32, 64), nn.Flatten(), nn.Linear(4096, 10))
+    return model, torch.randn(4, 1, 32, 32, 32), torch.randint(10, (4,))
+
+
+def dilated() -> Workload:
+    layers = [m for gap in (1, 2, 4) for m in (nn.Conv2d(64, 64, 3, 1, gap, gap), nn.BatchNorm2d(64), nn.ReLU())]
+    model = nn.Sequential(nn.Conv2d(3, 64, 3, padding=1), *layers, nn.Conv2d(64, 10, 1))
+    return model, torch.randn(4, 3, 96, 96), torch.randint(10, (4, 96, 96))
+
+
+def in_channels_last() -> Workload:
+    model, x, targets = vision("resnet50", 8, 160)()
+    return model.to(memory_format=torch.channels_last), x.to(memory_format=torch.channels_last), targets
+
+
 MODELS = {
     "lenet": Trial(lenet),
     "resnet50": Trial(vision("resnet50", 8, 128)),
+    "resnet50, 224x224": Trial(vision("resnet50", 16, 224)),
+    "resnet50, channels-last": Trial(in_channels_last),
     "resnet34, batch 1": Trial(vision("resnet34", 1, 224)),
     "resnet18, odd size": Trial(vision("resnet18", 13, 101)),
     "resnet18, eval": Trial(vision("resnet18", 16, 128), "eval"),
     "resnet18, no_grad": Trial(vision("resnet18", 16, 128), "no_grad"),
     "resnet18, bfloat16": Trial(vision("resnet18", 16, 128), "bfloat16"),
     "mobilenet_v2": Trial(vision("mobilenet_v2", 16, 128)),
+    "mobilenet_v3_large": Trial(vision("mobilenet_v3_large", 16, 160)),
     "efficientnet_b0": Trial(vision("efficientnet_b0", 16, 128)),
     "densenet121": Trial(vision("densenet121", 8, 96)),
+    "regnet_y_400mf": Trial(vision("regnet_y_400mf", 16, 160)),
+    "resnext50_32x4d": Trial(vision("resnext50_32x4d", 8, 128)),
+    "shufflenet_v2_x1_0": Trial(vision("shufflenet_v2_x1_0", 16, 160)),
+    "squeezenet1_1": Trial(vision("squeezenet1_1", 16, 160)),
+    "googlenet": Trial(vision("googlenet", 8, 160, aux_logits=False, init_weights=False)),
+    "alexnet": Trial(vision("alexnet", 16, 224)),
+    "vgg11": Trial(vision("vgg11", 4, 160)),
+    "swin_t": Trial(vision("swin_t", 4, 224)),
     "convnext_tiny": Trial(vision("convnext_tiny", 8, 96)),
     "vit_b_32": Trial(vision("vit_b_32", 8, 160, image_size=160)),
     "5x5, GroupNorm": Trial(five_by_five),
+    "dilated": Trial(dilated),
+    "transposed": Trial(generator),
+    "Conv1d, 16,000 samples": Trial(audio),
+    "Conv3d": Trial(volumes),
     "segmenter, 384x384": Trial(segmenter),
     "transformer, 2048 tokens": Trial(long_sequence),
     "bidirectional GRU": Trial(gru),

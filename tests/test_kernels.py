@@ -429,7 +429,7 @@ def test_planar_and_depthwise_convolution(layer_and_input):
     with launches() as names:
         got = run(tb.convert(layer), x.requires_grad_(), ours=True)
     if memory_format(x) == torch.contiguous_format:
-        assert sum(name.startswith(("planar", "depthwise", "winograd")) for name in names) == 3
+        assert sum(name.startswith(("planar", "depthwise", "winograd", "packed_product")) for name in names) == 3
     assert_all_near(got[:3], run(tb.revert(layer).double(), x.double(), ours=False)[:3])
 
 
@@ -441,6 +441,17 @@ def test_planar_convolution_in_blocks_of_whole_images(inputs, side, taps, bias):
         got = run(tb.convert(layer), x.requires_grad_(), ours=True)
     assert sum(name.startswith("planar") for name in names) == 3
     assert_all_near(got, run(tb.revert(layer).double(), x.double(), ours=False))
+
+
+@given(channels, channels, st.sampled_from([(1, 1), (3, 7), (20, 31)]), formats, formats, st.booleans())
+def test_pixelwise_convolution(inputs, outputs, size, form, weight_form, transposed):
+    kind = torch.nn.ConvTranspose2d if transposed else torch.nn.Conv2d
+    model = Call(lambda m, x: torch.cat([x, m.layer(x[:, 1:])], 1), layer=kind(inputs + 1, outputs + 1, 1))
+    x = torch.randn(3, inputs + 2, *size).to(memory_format=form).requires_grad_()
+    with launches() as names:
+        got = run(tb.convert(model.to(memory_format=weight_form)), x, ours=True)
+    assert form == torch.contiguous_format or names.count("packed_product.product") == 3
+    assert_all_near(got, run(tb.revert(model).double(), x.double(), ours=False))
 
 
 def on_both_paths(module, *inputs):

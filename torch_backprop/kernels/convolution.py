@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_backprop.core import paths
 from torch_backprop.core.layout import joint_format
-from torch_backprop.kernels import depthwise, planar, simd, winograd
+from torch_backprop.kernels import depthwise, pixelwise, planar, simd, winograd
 from torch_backprop.kernels.images import Images, fresh, images
 from torch_backprop.kernels.recording import repeatable
 from torch_backprop.kernels.simd import LANES
@@ -22,6 +22,10 @@ def _method(x: Tensor, weight_shape: Any, y_shape: Any, geometry: Any, form: tor
         return depthwise
     if winograd.suits(weight_shape, y_shape, geometry):
         return winograd
+    is_linear = taps == max(*geometry.stride, geometry.groups) == 1 and not any(geometry.padding)
+    wide = inputs * outputs >= 128 * 128 or paths.forced()  # oneDNN is faster on long, thin matrices
+    if is_linear and not half and (math.prod(y_shape[2:]) == 1 or (wide and form != torch.contiguous_format)):
+        return pixelwise
     # Unfolding copies each pixel for each tap, and oneDNN only once. That pays if many outputs share the copy.
     light = taps <= 9 * math.prod(geometry.stride) or inputs < LANES or outputs >= 2 * taps or paths.forced()
     return planar if form == torch.contiguous_format and light and not half else None

@@ -8,7 +8,6 @@ import math
 
 from torch import Tensor
 
-from torch_backprop.kernels import memory
 from torch_backprop.kernels.microkernel import (
     PANEL,
     Matrix,
@@ -82,10 +81,10 @@ def _matrix(tensor: Tensor) -> Matrix:
     return Matrix(tensor, 0, columns, 1) if tensor.is_contiguous() else Matrix(tensor, 0, 1, rows)
 
 
-def product(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-    """Each operand is contiguous, or the transpose of a contiguous matrix."""
+def multiply_into(c: Tensor, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    """`c` is contiguous. Each operand is too, or is the transpose of a contiguous matrix."""
     (rows, depth), columns = a.shape, b.shape[1]
-    c, panels = memory.dense(rows, columns), math.ceil(columns / PANEL)
+    panels = math.ceil(columns / PANEL)
     parts = parts_for(rows * panels, rows * depth * columns, grain=1 << 20)
 
     def duration(down: int) -> int:

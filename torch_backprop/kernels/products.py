@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_backprop.core import paths, private
-from torch_backprop.kernels import packed_product
+from torch_backprop.kernels import memory, packed_product
 from torch_backprop.kernels.recording import repeatable
 
 _WORTHWHILE_MULTIPLICATIONS = 1 << 22
@@ -35,4 +35,4 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     b = _either_way_round(b)
     if min(*a.shape, *b.shape) >= _LARGE and a.is_contiguous() and torch.backends.mkldnn.is_available():
         return private.onednn_linear(a, b.T, None if bias is None else bias.contiguous())
-    return packed_product.product(_either_way_round(a), b, bias)
+    return packed_product.multiply_into(memory.dense(len(a), b.shape[1]), _either_way_round(a), b, bias)
