@@ -450,7 +450,7 @@ def test_pixelwise_convolution(inputs, outputs, size, form, weight_form, transpo
     x = torch.randn(3, inputs + 2, *size).to(memory_format=form).requires_grad_()
     with launches() as names:
         got = run(tb.convert(model.to(memory_format=weight_form)), x, ours=True)
-    assert form == torch.contiguous_format or names.count("packed_product.product") == 3
+    assert form == torch.contiguous_format or names.count("packed_product.product") >= 2  # dy is contiguous
     assert_all_near(got, run(tb.revert(model).double(), x.double(), ours=False))
 
 
