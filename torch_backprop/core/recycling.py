@@ -73,10 +73,9 @@ class Bin:
 
     def _drop(self, handle: int) -> int:
         """Let go of a free storage."""
-        if (release := getattr(self.storages[handle], RELEASE, None)) and not ledger.has_snapshot(
-            self.storages[handle]
-        ):
-            release(self.storages[handle].data_ptr(), self.sizes[handle])
+        storage = self.storages[handle]
+        if hasattr(storage, RELEASE) and not ledger.has_snapshot(storage):
+            getattr(storage, RELEASE)(storage.data_ptr(), self.sizes[handle])
         return self.remove(handle)
 
     def empty(self) -> None:

@@ -109,8 +109,9 @@ def apply(op: type[Function], args: Sequence[Any], call: Callable[..., Any]) -> 
     for arg in large if known else ():
         if id(arg) in known and arg is not y and not private.is_copy_on_write(arg):
             ledger.mark(arg)  # a library asked for write access, but `forward` is pure
-    if large[0] is args[0] and y is not args[0] and args[0].nbytes >= recycling.SMALLEST_BYTES:
-        recycling.note_use(args[0], y)
+    x = args[0]
+    if large[0] is x and y is not x and x.nbytes >= recycling.SMALLEST_BYTES and not x.is_leaf:
+        recycling.note_use(x, y)
     return _settled(op, args, y, saved, known, least)
 
 

@@ -10,8 +10,9 @@ from torch import Tensor
 from torch_backprop.core.layout import layout_like, ordered_layout
 from torch_backprop.kernels import memory, simd
 from torch_backprop.kernels.compiler import Vectorised
+from torch_backprop.kernels.encoding import Scratch
 from torch_backprop.kernels.microkernel import Matrix, copy_rows, multiply, pack, packed_size, scratch_matrix
-from torch_backprop.kernels.runtime import Kernel, Scratch, parts_for, share
+from torch_backprop.kernels.runtime import Kernel, parts_for, share
 from torch_backprop.kernels.simd import LANES, Array, device_function, inlined, load, store, where
 from torch_backprop.kernels.vector_math import exp
 

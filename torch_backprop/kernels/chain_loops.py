@@ -13,7 +13,8 @@ from torch_backprop.core.recipes import Plan
 from torch_backprop.kernels import elementwise, memory, simd
 from torch_backprop.kernels.chains import Step, Unchainable
 from torch_backprop.kernels.elementwise_loops import MOVING
-from torch_backprop.kernels.runtime import CALL_WORDS, Kernel, Scratch, address, ceil_div, parts_for, run_part, share
+from torch_backprop.kernels.encoding import CALL_WORDS, Scratch, address
+from torch_backprop.kernels.runtime import Kernel, ceil_div, parts_for, run_part, share
 from torch_backprop.kernels.simd import LANES, Array
 
 _BLOCK = 4096  # elements

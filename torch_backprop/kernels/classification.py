@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from torch_backprop.kernels import memory, simd
+from torch_backprop.kernels.encoding import Scratch
 from torch_backprop.kernels.recording import repeatable
-from torch_backprop.kernels.runtime import Kernel, Scratch
+from torch_backprop.kernels.runtime import Kernel
 from torch_backprop.kernels.simd import LANES, Array, Vector, inlined, load, where
 from torch_backprop.kernels.softmax import Line, Lines, along, exponentials, line_at, my_lines, present, read, write
 from torch_backprop.kernels.vector_math import log

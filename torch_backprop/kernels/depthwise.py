@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from torch_backprop.kernels import memory, simd
+from torch_backprop.kernels.encoding import Scratch
 from torch_backprop.kernels.images import (
     Images,
     Patch,
@@ -18,7 +19,7 @@ from torch_backprop.kernels.images import (
     read_run,
     write_run,
 )
-from torch_backprop.kernels.runtime import Kernel, Scratch, parts_for
+from torch_backprop.kernels.runtime import Kernel, parts_for
 from torch_backprop.kernels.simd import LANES, Array, Vector, fill, inlined, load, store
 from torch_backprop.kernels.totals import summed
 

@@ -29,8 +29,9 @@ from torch_backprop.kernels.elementwise_loops import (
     Strided,
     loops,
 )
+from torch_backprop.kernels.encoding import Buffer, Number, float_word
 from torch_backprop.kernels.formulas import Positions
-from torch_backprop.kernels.runtime import Buffer, Kernel, Launch, Number, float_word, parts_for
+from torch_backprop.kernels.runtime import Kernel, Launch, parts_for
 from torch_backprop.kernels.simd import LANES
 from torch_backprop.kernels.totals import add_rows
 

@@ -14,7 +14,8 @@ from torch import Tensor
 from torch_backprop.core import paths
 from torch_backprop.core.layout import layout_in, memory_format
 from torch_backprop.kernels import memory, simd
-from torch_backprop.kernels.runtime import Scratch, ceil_div, share
+from torch_backprop.kernels.encoding import Scratch
+from torch_backprop.kernels.runtime import ceil_div, share
 from torch_backprop.kernels.simd import LANES, Array, copy_transposed, device_function, inlined, load, store
 from torch_backprop.kernels.wishes import wish
 

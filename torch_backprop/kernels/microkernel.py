@@ -10,7 +10,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from torch_backprop.kernels import simd
-from torch_backprop.kernels.runtime import Scratch
+from torch_backprop.kernels.encoding import Scratch
 from torch_backprop.kernels.simd import LANES, Array, copy_transposed, device_function, load, store
 from torch_backprop.kernels.wishes import next_wish
 

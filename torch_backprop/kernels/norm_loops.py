@@ -1,9 +1,6 @@
-"""The loops of the norms. Sums are made in float32 vectors, and join float64 totals every few hundred elements."""
+"""The norms' sums and backward loops. Sums in float32 vectors join float64 totals every few hundred elements."""
 
-import math
 from typing import Any, NamedTuple
-
-import numpy
 
 from torch_backprop.kernels import simd
 from torch_backprop.kernels.elementwise_loops import add_by_lane
@@ -31,14 +28,6 @@ class Rows(NamedTuple):
     step: int
 
 
-class Moving(NamedTuple):
-    """The running averages, which are empty if there are none."""
-
-    mean: Any
-    variance: Any
-    momentum: float
-
-
 @inlined
 def _ahead(rows: Rows, count: int, length: int) -> int:
     """How far ahead to prefetch. The processor does not foresee the jump from one row's run to the next."""
@@ -46,9 +35,7 @@ def _ahead(rows: Rows, count: int, length: int) -> int:
 
 
 @inlined
-def _sum_runs(
-    a: Rows, b: Rows, row: int, rows: int, start: int, length: int, p: float, q: float
-) -> tuple[float, float]:
+def sum_runs(a: Rows, b: Rows, row: int, rows: int, start: int, length: int, p: float, q: float) -> tuple[float, float]:
     """sum((a - p) (b - q)) and sum(a - p), over one run of each of some rows."""
     product, total, together = 0.0, 0.0, ceil_div(_STRETCH, length + LANES)
     a_ahead, b_ahead = _ahead(a, rows, length), _ahead(b, rows, length)
@@ -70,54 +57,12 @@ def _sum_runs(
 
 
 @inlined
-def _cancels(squares: float, total: float, count: int) -> bool:
-    """Sums about a guess of the mean give the variance in one pass. Was this guess over two deviations out?"""
-    return 5 * total * total > 4 * count * squares
-
-
-@inlined
-def _size(shape: Shape) -> int:
+def size_of(shape: Shape) -> int:
     return shape.rows * shape.pooled * shape.length
 
 
-@inlined
-def _finish(at: int, variance: float, shape: Shape, means: Array, rstds: Array, eps: float, moving: Moving) -> None:
-    rstd = 1 / math.sqrt(variance + eps)
-    for each in range(at, at + shape.pooled):
-        means[each], rstds[each] = means[at], rstd
-    if len(moving.mean):
-        unbiased = variance * _size(shape) / (_size(shape) - 1)
-        moving.mean[at] = (1 - moving.momentum) * moving.mean[at] + moving.momentum * means[at]
-        moving.variance[at] = (1 - moving.momentum) * moving.variance[at] + moving.momentum * unbiased
-
-
-@Kernel
-def measure_runs(
-    part: int, parts: int, x: Rows, shape: Shape, means: Array, rstds: Array, eps: float, moving: Moving
-) -> None:
-    for group in range(*share(len(means) // shape.pooled, part, parts)):
-        at = group * shape.pooled
-        place = (
-            at // shape.channels * shape.rows,
-            shape.rows,
-            at % shape.channels * shape.length,
-            shape.pooled * shape.length,
-        )
-        some, size = min(place[3], LANES), _size(shape)
-        mean = simd.lane_sum(load(x.data, place[0] * x.step + place[2], some)) / some if shape.centred else 0.0
-        for _ in range(2):
-            means[at] = mean
-            squares, total = _sum_runs(x, x, *place, means[at], means[at])
-            total = total if shape.centred else 0.0
-            mean = means[at] + total / size
-            if not _cancels(squares, total, size):
-                break
-        means[at] = mean
-        _finish(at, max(squares - total * total / size, 0.0) / size, shape, means, rstds, eps, moving)
-
-
 @device_function
-def _sum_columns(
+def sum_columns(
     a: Rows, b: Rows, top: int, bottom: int, centres: Array, centre_a: bool, channels: int, totals: Array
 ) -> None:
     """sum(a b) and sum(a) for each channel, with the centres taken off b, and perhaps off a."""
@@ -137,31 +82,9 @@ def _sum_columns(
 
 
 @inlined
-def _piece(shape: Shape, pieces: int, job: int) -> tuple[int, int]:
+def piece_of(shape: Shape, pieces: int, job: int) -> tuple[int, int]:
     top, bottom = share(shape.rows, job % pieces, pieces)
     return job // pieces * shape.rows + top, job // pieces * shape.rows + bottom
-
-
-@Kernel
-def sum_deviations(part: int, parts: int, x: Rows, shape: Shape, pieces: int, guesses: Array, totals: Array) -> None:
-    """Each piece guesses its channels' means from a few rows, and sums the squared and plain deviations from them."""
-    channels = shape.channels
-    for job in range(*share(shape.samples * pieces, part, parts)):
-        (top, bottom), guess = _piece(shape, pieces, job), guesses[job * channels : (job + 1) * channels]
-        mine, some = totals[2 * job * channels : 2 * (job + 1) * channels], min(bottom - top, 8)
-        for at in range(0, channels, LANES):
-            total = simd.splat(0.0)
-            for row in range(some):
-                total += load(x.data, (top + row * (bottom - top) // some) * x.step + at, channels - at) / some
-            store(guess, at, channels - at, total)
-        for again in range(2):
-            _sum_columns(x, x, top, bottom, guess, True, channels, mine)
-            poor = False
-            for at in range(0 if again else channels):
-                if _cancels(mine[at], mine[channels + at], bottom - top):
-                    guess[at], poor = guess[at] + mine[channels + at] / (bottom - top), True
-            if not poor:
-                break
 
 
 @Kernel
@@ -172,7 +95,7 @@ def sum_gradients(
     channels = shape.channels
     for job in range(*share(shape.samples * pieces, part, parts)):
         mine = totals[2 * job * channels : 2 * (job + 1) * channels]
-        _sum_columns(dy, x, *_piece(shape, pieces, job), means[job // pieces * channels :], False, channels, mine)
+        sum_columns(dy, x, *piece_of(shape, pieces, job), means[job // pieces * channels :], False, channels, mine)
 
 
 @inlined
@@ -181,41 +104,6 @@ def _over_pieces(totals: Array, pieces: int, shape: Shape, sample: int, column: 
     for job in range(sample * pieces, (sample + 1) * pieces):
         total += totals[2 * job * shape.channels + column]
     return total
-
-
-@Kernel
-def measure_columns(
-    part: int,
-    parts: int,
-    totals: Array,
-    pieces: int,
-    guesses: Array,
-    shape: Shape,
-    means: Array,
-    rstds: Array,
-    eps: float,
-    moving: Moving,
-) -> None:
-    """Move every piece's sums to one centre, in float64."""
-    channels, size = shape.channels, _size(shape)
-    for sample in range(shape.samples):
-        for first in range(0, channels, shape.pooled):
-            centre, squares, total = numpy.float64(guesses[sample * pieces * channels + first]), 0.0, 0.0
-            for job in range(sample * pieces, (sample + 1) * pieces):
-                top, bottom = _piece(shape, pieces, job)
-                for channel in range(first, first + shape.pooled):
-                    shift, own = guesses[job * channels + channel] - centre, totals[(2 * job + 1) * channels + channel]
-                    squares += totals[2 * job * channels + channel] + shift * (2 * own + shift * (bottom - top))
-                    total += own + shift * (bottom - top)
-            at = sample * channels + first
-            means[at] = centre + total / size
-            _finish(at, max(squares - total * total / size, 0.0) / size, shape, means, rstds, eps, moving)
-
-
-@Kernel
-def recall(part: int, parts: int, mean: Array, variance: Array, eps: float, means: Array, rstds: Array) -> None:
-    for at in range(len(mean)):
-        means[at], rstds[at] = mean[at], 1 / math.sqrt(variance[at] + eps)
 
 
 @inlined
@@ -253,9 +141,7 @@ def differentiate_runs(
         sample, first = group * shape.pooled // channels, group * shape.pooled % channels
         mean, rstd, sum_dz_z, sum_dz = means[group * shape.pooled], rstds[group * shape.pooled], 0.0, 0.0
         for channel in range(first, first + shape.pooled):
-            product, total = _sum_runs(
-                dy, x, sample * shape.rows, shape.rows, channel * length, length, simd.ZERO, mean
-            )
+            product, total = sum_runs(dy, x, sample * shape.rows, shape.rows, channel * length, length, simd.ZERO, mean)
             totals[2 * sample * channels + channel], totals[(2 * sample + 1) * channels + channel] = (
                 product * rstd,
                 total,
@@ -264,7 +150,7 @@ def differentiate_runs(
                 sum_dz_z + _weight_of(weight, channel) * product * rstd,
                 sum_dz + _weight_of(weight, channel) * total,
             )
-        mean_dz_z, mean_dz = simd.splat(sum_dz_z / _size(shape)), simd.splat(sum_dz / _size(shape))
+        mean_dz_z, mean_dz = simd.splat(sum_dz_z / size_of(shape)), simd.splat(sum_dz / size_of(shape))
         for channel in range(first, first + shape.pooled):
             scale, stop = _weight_of(weight, channel), (channel + 1) * length
             for row in range(sample * shape.rows, (sample + 1) * shape.rows):
@@ -291,7 +177,7 @@ def average_columns(
             for column in range(first, first + shape.pooled):
                 scale = _weight_of(weight, column - channels if column >= channels else column)
                 total += scale * _over_pieces(totals, pieces, shape, sample, column)
-            fill(means[at : at + shape.pooled], total / _size(shape))
+            fill(means[at : at + shape.pooled], total / size_of(shape))
 
 
 @Kernel

@@ -12,11 +12,13 @@ import torch
 from torch import Tensor
 
 from torch_backprop.core.layout import layout_like
-from torch_backprop.kernels import memory, norm_loops
+from torch_backprop.kernels import memory, norm_loops, norm_statistics
+from torch_backprop.kernels.encoding import Scratch
 from torch_backprop.kernels.images import images
-from torch_backprop.kernels.norm_loops import Moving, Rows, Shape
+from torch_backprop.kernels.norm_loops import Rows, Shape
+from torch_backprop.kernels.norm_statistics import Moving
 from torch_backprop.kernels.recording import repeatable
-from torch_backprop.kernels.runtime import Scratch, parts_for
+from torch_backprop.kernels.runtime import parts_for
 from torch_backprop.kernels.totals import add_rows
 
 
@@ -70,13 +72,13 @@ def statistics(x: Tensor, scheme: Any, running_mean: Any, running_variance: Any,
     mean, rstd = (memory.dense(*[1 if dim in scheme.dims else n for dim, n in enumerate(x.shape)]) for _ in range(2))
     results = mean, rstd, float(scheme.eps), moving
     if shape.length > 1 or view.by_position:
-        norm_loops.measure_runs(_threads(x, mean.numel() // shape.pooled), view.x, shape, *results)
+        norm_statistics.measure_runs(_threads(x, mean.numel() // shape.pooled), view.x, shape, *results)
     else:
         threads = _threads(x, shape.samples * shape.rows)
         pieces, totals = _column_totals(shape, threads)
         guesses = memory.dense(len(totals), shape.channels)
-        norm_loops.sum_deviations(threads, view.x, shape, pieces, guesses, totals)
-        norm_loops.measure_columns(1, totals, pieces, guesses, shape, *results)
+        norm_statistics.sum_deviations(threads, view.x, shape, pieces, guesses, totals)
+        norm_statistics.measure_columns(1, totals, pieces, guesses, shape, *results)
     return mean if scheme.centred else None, rstd
 
 
@@ -85,7 +87,7 @@ def running_statistics(mean: Tensor, variance: Tensor, shape: tuple[int, ...], e
     if not _all_float32(mean, variance):
         return NotImplemented
     results = memory.dense(*shape), memory.dense(*shape)
-    norm_loops.recall(1, mean, variance, float(eps), *results)
+    norm_statistics.recall(1, mean, variance, float(eps), *results)
     return results
 
 

@@ -8,6 +8,7 @@ import math
 
 from torch import Tensor
 
+from torch_backprop.kernels.encoding import Scratch
 from torch_backprop.kernels.microkernel import (
     PANEL,
     Matrix,
@@ -18,7 +19,7 @@ from torch_backprop.kernels.microkernel import (
     packed_size,
     scratch_matrix,
 )
-from torch_backprop.kernels.runtime import Kernel, Scratch, ceil_div, parts_for, share
+from torch_backprop.kernels.runtime import Kernel, ceil_div, parts_for, share
 from torch_backprop.kernels.simd import LANES, Array
 
 _ROWS, _DEPTH, _COLUMNS = 192, 512, 256

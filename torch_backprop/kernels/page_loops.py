@@ -5,7 +5,8 @@ import mmap
 import torch
 from numba import types
 
-from torch_backprop.kernels.runtime import Buffer, Kernel, Launch, Number, share
+from torch_backprop.kernels.encoding import Buffer, Number
+from torch_backprop.kernels.runtime import Kernel, Launch, share
 from torch_backprop.kernels.simd import Array, address_of
 
 _madvise = types.ExternalFunction("madvise", types.int32(types.intp, types.intp, types.int32))

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from torch_backprop.core.layout import memory_format
 from torch_backprop.kernels import simd
+from torch_backprop.kernels.encoding import Scratch
 from torch_backprop.kernels.images import (
     Images,
     Pixels,
@@ -28,7 +29,7 @@ from torch_backprop.kernels.images import (
     write_run,
 )
 from torch_backprop.kernels.recording import repeatable, table
-from torch_backprop.kernels.runtime import Kernel, Scratch, ceil_div, parts_for, share
+from torch_backprop.kernels.runtime import Kernel, ceil_div, parts_for, share
 from torch_backprop.kernels.simd import LANES, Array, inlined, load, store, where
 
 _REMEMBERED_CELLS = 1 << 15  # a larger table takes little time beside the pooling itself

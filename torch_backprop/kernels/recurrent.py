@@ -12,8 +12,9 @@ from torch import Tensor
 
 from torch_backprop.kernels import memory, simd
 from torch_backprop.kernels.compiler import Vectorised
+from torch_backprop.kernels.encoding import Scratch
 from torch_backprop.kernels.microkernel import Matrix, multiply, pack, packed_size, scratch_matrix
-from torch_backprop.kernels.runtime import Kernel, Scratch, parts_for, share
+from torch_backprop.kernels.runtime import Kernel, parts_for, share
 from torch_backprop.kernels.simd import LANES, Array, inlined, load, store, store_each
 
 

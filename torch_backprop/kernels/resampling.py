@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_backprop.kernels import simd
+from torch_backprop.kernels.encoding import Scratch
 from torch_backprop.kernels.images import (
     Images,
     Pixels,
@@ -25,7 +26,7 @@ from torch_backprop.kernels.images import (
     write_run,
 )
 from torch_backprop.kernels.recording import repeatable, table
-from torch_backprop.kernels.runtime import Kernel, Scratch, ceil_div, parts_for, share
+from torch_backprop.kernels.runtime import Kernel, ceil_div, parts_for, share
 from torch_backprop.kernels.simd import LANES, Array, inlined, load, store
 
 _BAND_PIXELS = 2048

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from torch_backprop.kernels import memory, simd
+from torch_backprop.kernels.encoding import Scratch
 from torch_backprop.kernels.recording import repeatable
-from torch_backprop.kernels.runtime import Kernel, Scratch, ceil_div, parts_for, share
+from torch_backprop.kernels.runtime import Kernel, ceil_div, parts_for, share
 from torch_backprop.kernels.simd import LANES, Array, Vector, inlined, load, store, where
 from torch_backprop.kernels.vector_math import exp, log
 

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from torch_backprop.kernels import simd
+from torch_backprop.kernels.encoding import Scratch
 from torch_backprop.kernels.images import Images, read_run, write_run
-from torch_backprop.kernels.runtime import Kernel, Scratch, parts_for, share
+from torch_backprop.kernels.runtime import Kernel, parts_for, share
 from torch_backprop.kernels.simd import LANES, Array, Vector, device_function, inlined, load, store
 
 # A class is named after its first member. Pixels and fields count from 1, and 0 is the class of all zeros.

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_backprop.kernels import simd
+from torch_backprop.kernels.encoding import Scratch
 from torch_backprop.kernels.images import Images
 from torch_backprop.kernels.microkernel import PANEL
-from torch_backprop.kernels.runtime import Scratch, ceil_div
+from torch_backprop.kernels.runtime import ceil_div
 from torch_backprop.kernels.simd import LANES, Array, device_function, inlined, load, store
 from torch_backprop.kernels.wishes import wish
 

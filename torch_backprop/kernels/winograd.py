@@ -9,12 +9,13 @@ from torch import Tensor
 from torch_backprop.core import paths
 from torch_backprop.kernels import memory, ties
 from torch_backprop.kernels.blocks import Schedule, schedule
+from torch_backprop.kernels.encoding import Scratch
 from torch_backprop.kernels.images import Images, filters_of, images, patch_scratch
 from torch_backprop.kernels.microkernel import PANEL, row_length
-from torch_backprop.kernels.runtime import Scratch
 from torch_backprop.kernels.simd import LANES
 from torch_backprop.kernels.totals import summed
-from torch_backprop.kernels.winograd_loops import Matrices, kernels
+from torch_backprop.kernels.winograd_loops import kernels
+from torch_backprop.kernels.winograd_tiles import Matrices
 from torch_backprop.kernels.winograd_transforms import Algorithm
 from torch_backprop.kernels.wishes import wish_list
 

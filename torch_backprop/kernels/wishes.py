@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torch_backprop.kernels import simd
-from torch_backprop.kernels.runtime import Scratch
+from torch_backprop.kernels.encoding import Scratch
 from torch_backprop.kernels.simd import Array, device_function, inlined
 
 PIECE = 2048  # bytes; a block of a product takes one

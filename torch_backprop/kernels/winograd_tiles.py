@@ -1,0 +1,163 @@
+"""Moving tiles and filters between tensors and their transforms, by way of a panel."""
+
+from typing import Any, NamedTuple
+
+from torch_backprop.kernels import simd
+from torch_backprop.kernels.blocks import Block
+from torch_backprop.kernels.images import (
+    Images,
+    Patch,
+    clear,
+    read_patch,
+    read_run,
+    wish_patch,
+    with_channels,
+    write_patch,
+    write_run,
+)
+from torch_backprop.kernels.microkernel import PANEL
+from torch_backprop.kernels.simd import LANES, Array, Vector, device_function, inlined, load, store
+
+
+class Matrices(NamedTuple):
+    """A matrix for each point of a transformed tile, with its columns in panels."""
+
+    data: Any
+    side: int  # points along one axis
+    point_step: int
+    row_step: int
+    panel_step: int
+
+
+@inlined
+def place_of(matrices: Matrices, row: int, column: int) -> tuple[int, int, int]:
+    """Where the transformed values of one row and 16 columns lie."""
+    start = row * matrices.row_step + column // PANEL * matrices.panel_step + column % PANEL
+    return start, matrices.side * matrices.point_step, matrices.point_step
+
+
+@inlined
+def _is_finite(check: Vector) -> bool:
+    return simd.mask_bits(check - check != 0.0) == 0
+
+
+@inlined
+def _patch(block: Block, advance: int, size: int, padding: tuple[int, int]) -> Patch:
+    """What the block's tiles cover, if each has this size and starts so much after the one before."""
+    top, left = block.row * advance - padding[0], block.column * advance - padding[1]
+    return Patch(top, left, (block.rows - 1) * advance + size, (block.columns - 1) * advance + size)
+
+
+@inlined
+def wish_block(wishes: Array, batch: Images, block: Block, start: int, stop: int, tiling: Any) -> None:
+    wish_patch(wishes, batch, block.image, block.images, start, stop, _patch(block, *tiling))
+
+
+def tile_reader(transform: Any, advance: int, size: int) -> Any:
+    @device_function
+    def read_tiles(
+        source: Images, block: Block, padding: tuple[int, int], start: int, stop: int, panel: Array, out: Matrices
+    ) -> None:
+        """Transform channels `start` to `stop` of a block's tiles into the rows of `out`."""
+        patch = _patch(block, advance, size, padding)
+        clear(panel, patch.height * patch.width)
+        for image in range(block.images):
+            for channel in range(start, stop, LANES):
+                read_patch(source, block.image + image, channel, patch, panel)
+                for row in range(block.rows):
+                    for column in range(block.columns):
+                        pixels = (row * patch.width + column) * advance * LANES, patch.width * LANES, LANES
+                        place = place_of(out, (image * block.rows + row) * block.columns + column, channel - start)
+                        transform(panel, pixels, out.data, place)
+
+    return read_tiles
+
+
+def tile_writer(recover: Any, tile: int) -> Any:
+    @device_function
+    def write_tiles(
+        y: Images, block: Block, start: int, stop: int, bias: Array, panel: Array, products: Matrices
+    ) -> bool:
+        """Transform channels `start` to `stop` of a block back. False if a value is not finite."""
+        patch, check = _patch(block, tile, tile, (0, 0)), simd.splat(0.0)
+        for image in range(block.images):
+            for channel in range(start, stop, LANES):
+                shift = load(bias, channel, len(bias) - channel)
+                for row in range(block.rows):
+                    for column in range(block.columns):
+                        place = place_of(products, (image * block.rows + row) * block.columns + column, channel - start)
+                        target = ((row * patch.width + column) * tile * LANES, patch.width * LANES, LANES)
+                        check += recover(products.data, place, panel, target, shift)
+                write_patch(y, block.image + image, channel, patch, panel)
+        return _is_finite(check)
+
+    return write_tiles
+
+
+def filter_reader(transform: Any, taps: int) -> Any:
+    area = taps * taps
+
+    @device_function
+    def read_filters(
+        weight: Images,
+        flip: bool,
+        start: int,
+        stop: int,
+        top: int,
+        bottom: int,
+        panel: Array,
+        tally: Array,
+        out: Matrices,
+    ) -> bool:
+        """Transform the filters from inputs `top` to `bottom`, each an image of `weight`, to outputs `start` to `stop`.
+
+        False if a quarter of some output's filter is zeros or round numbers, as in an identity, pruned or Sobel filter.
+        Direct convolution gives those exact zeros and ties on inputs that differ, which nothing here can reproduce.
+        """
+        together = LANES if weight.image_step == area else 1  # consecutive images then read as one long one
+        for channel in range(start, stop, LANES):
+            counts = 2 * ((channel - start) % PANEL)
+            round_numbers = load(tally, counts, LANES if top else 0)
+            nonzero = simd.reinterpreted(load(tally, counts + LANES, LANES if top else 0))
+            for row in range(top, bottom):
+                lane = row % together
+                at = lane * area * LANES
+                # The pieces lie far apart, so the processor does not foresee them.
+                ahead = (row - lane + max(together, 6)) * weight.image_step + (channel + lane) * weight.channel_step
+                for line in range(area):
+                    simd.fetch_ahead(weight.data, ahead + line * LANES)
+                if at == 0:
+                    read_run(weight, row, channel, 0, area * min(together, bottom - row), panel, 0)
+                place = (at + (area - 1) * LANES, -taps * LANES, -LANES) if flip else (at, taps * LANES, LANES)
+                transform(panel, place, out.data, place_of(out, row - top, channel - start))
+                for tap in range(area):
+                    bits = simd.reinterpreted(load(panel, at + tap * LANES, LANES))
+                    round_numbers += bits & 0xFFFFF == 0
+                    nonzero |= bits << 1
+            store(tally, counts, LANES, round_numbers)
+            store(tally, counts + LANES, LANES, simd.reinterpreted(nonzero))
+            if bottom == weight.count and simd.mask_bits((nonzero != 0) & (4 * round_numbers >= area * bottom)):
+                return False
+        return True
+
+    return read_filters
+
+
+def filter_writer(recover: Any, taps: int) -> Any:
+    area = taps * taps
+
+    @device_function
+    def write_filters(
+        dweight: Images, start: int, stop: int, top: int, bottom: int, panel: Array, sums: Matrices
+    ) -> bool:
+        """The inverse of `read_filters`. False if a value is not finite."""
+        check, mine = simd.splat(0.0), with_channels(dweight, stop)
+        for channel in range(start, stop, LANES):
+            for row in range(top, bottom):
+                place = (row % LANES * area * LANES, taps * LANES, LANES)
+                check += recover(sums.data, place_of(sums, row - top, channel - start), panel, place, simd.splat(0.0))
+                if row % LANES == LANES - 1 or row == bottom - 1:
+                    write_run(mine, row - row % LANES, channel, 0, area * (row % LANES + 1), panel, 0)
+        return _is_finite(check)
+
+    return write_filters
