@@ -1,8 +1,9 @@
 """Compiling, caching and launching kernels.
 
-A kernel is a serial function `body(part, parts, *arguments)` that does its share of the work. Threads take shares until
-none is left. The result depends on the number of shares, and never on which thread took which. A body returns True to
-decline values that it cannot handle.
+A kernel is a serial function `body(part, parts, *arguments)` that does its share of the work. OpenMP's threads take
+the shares in their own order, as PyTorch's ops do, so each finds its part of a tensor in its own cache. The result
+depends on the number of shares, and never on which thread took which. A body returns True to decline values that it
+cannot handle.
 """
 
 import array
@@ -30,10 +31,12 @@ from torch_backprop.kernels.encoding import (
     FINISHED,
     PARTS,
     PROGRAM,
+    RANK,
     ROOM,
     SCRATCH,
     STOP,
     TAKEN,
+    TEAM,
     WORD,
     ZERO,
     Encoding,
@@ -69,12 +72,24 @@ def _read(typer: Any, words: Any, slot: Any) -> Any:
     return types.int64(types.int64, types.int64), generate
 
 
+@intrinsic
+def _ask(typer: Any, function: Any) -> Any:
+    """Call a C function of no arguments that returns an int."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer = builder.inttoptr(args[0], ir.FunctionType(ir.IntType(32), []).as_pointer())
+        return builder.sext(builder.call(pointer, []), WORD)
+
+    return types.int64(types.int64), generate
+
+
 _malloc = types.ExternalFunction("malloc", types.intp(types.intp))
 _free = types.ExternalFunction("free", types.void(types.intp))
 
 
 def _entry(words: int) -> None:
-    stop, part = _read(words, STOP), _fetch_and_add(words, TAKEN, 1)
+    stop, team = _read(words, STOP), _ask(_read(words, TEAM)) if _read(words, TEAM) else 0
+    part = _ask(_read(words, RANK)) if team else _fetch_and_add(words, TAKEN, 1)
     while part < stop:
         shared, room = _read(words, SCRATCH), _read(words, ROOM)
         own = _malloc(room + 64) if room and not shared else 0
@@ -85,7 +100,7 @@ def _entry(words: int) -> None:
             _fetch_and_add(words, DECLINED, 1)
         _free(own)
         _fetch_and_add(words, FINISHED, 1)
-        part = _fetch_and_add(words, TAKEN, 1)
+        part = part + team if team else _fetch_and_add(words, TAKEN, 1)
 
 
 @intrinsic
@@ -100,7 +115,7 @@ def _enter(typer: Any, entry: Any, words: Any) -> Any:
 def run_part(entry: int, program: int, call: Any, part: int, parts: int) -> bool:
     """From inside a kernel, run one part of a launch that has no scratch. `call` has its blanks. False if it raised."""
     call[TAKEN], call[STOP], call[PARTS], call[FINISHED] = part, part + 1, parts, 0
-    call[PROGRAM], call[ZERO], call[SCRATCH], call[ROOM] = program, 0, 0, 0
+    call[PROGRAM], call[ZERO], call[SCRATCH], call[ROOM], call[TEAM] = program, 0, 0, 0, 0
     _enter(entry, simd.address_of(call, 0))
     return call[FINISHED] == 1
 
@@ -171,7 +186,8 @@ class Launch:
         if self._room > _OWN_ROOM:
             scratch = memory.scratch(self._parts * (self._room + _GAP))
             start = scratch.data_ptr()
-        words = array.array("q", [0, self._parts, self._parts, 0, 0, self._program, 0, start, self._room, *blanks])
+        parts, team = self._parts, threads.team if self._parts > 1 else (0, 0)
+        words = array.array("q", [0, parts, parts, 0, 0, self._program, 0, start, self._room, *team, *blanks])
         if private.profiling():
             with private.profiler_range(f"torch_backprop::{self.name}"):
                 threads.run(self._compiled, words.buffer_info()[0], self._parts)

@@ -15,10 +15,16 @@ import torch
 from torch_backprop.core import private
 
 # Looking a symbol up in PyTorch's extension searches the libraries that it links to.
-_openmp_parallel: Any = getattr(ctypes.CDLL(private.EXTENSION_PATH), "GOMP_parallel", None)
+_torch = ctypes.CDLL(private.EXTENSION_PATH)
+_openmp_parallel: Any = getattr(_torch, "GOMP_parallel", None)
+
+team: tuple[Any, ...] = (0, 0)
+"""The addresses of the functions that tell a thread its rank and its team's size, or zeros where there is no team."""
+
 if _openmp_parallel is not None:
     _openmp_parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
     _openmp_parallel.restype = None
+    team = tuple(ctypes.cast(_torch[f"omp_get_{name}"], ctypes.c_void_p).value for name in ("thread_num", "num_threads"))
 
 
 @functools.cache
@@ -43,8 +49,8 @@ def run(function: Any, argument: int, threads: int) -> None:
 
 def _forget_threads() -> None:
     """Threads do not survive a fork, and OpenMP would wait for them for ever."""
-    global _openmp_parallel
-    _openmp_parallel = None
+    global _openmp_parallel, team
+    _openmp_parallel, team = None, (0, 0)
     _python_threads.cache_clear()
 
 
