@@ -27,7 +27,9 @@ _ELEMENTS = {
 WORD = ir.IntType(64)
 
 # Each call hands its threads a few words. The rest is in the launch's program, which is encoded once.
-TAKEN, STOP, PARTS, FINISHED, DECLINED, PROGRAM, ZERO, SCRATCH, ROOM, RANK, TEAM, CALL_WORDS = range(12)  # then the blanks
+TAKEN, STOP, PARTS, FINISHED, DECLINED, PROGRAM, ZERO, SCRATCH, ROOM, RANK, TEAM, CALL_WORDS = range(
+    12
+)  # then the blanks
 
 
 class Scratch(NamedTuple):

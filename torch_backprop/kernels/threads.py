@@ -24,7 +24,9 @@ team: tuple[Any, ...] = (0, 0)
 if _openmp_parallel is not None:
     _openmp_parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
     _openmp_parallel.restype = None
-    team = tuple(ctypes.cast(_torch[f"omp_get_{name}"], ctypes.c_void_p).value for name in ("thread_num", "num_threads"))
+    team = tuple(
+        ctypes.cast(_torch[f"omp_get_{name}"], ctypes.c_void_p).value for name in ("thread_num", "num_threads")
+    )
 
 
 @functools.cache
