@@ -549,6 +549,18 @@ def test_statistics_in_one_pass_do_not_cancel(values, form):
     assert_all_near(got, norm_gradient.statistics.__wrapped__(x.double(), *arguments), 2e-6)
 
 
+@pytest.mark.parametrize("form", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("value", [math.inf, -math.inf, math.nan])
+@pytest.mark.parametrize("place", [0, 77])
+def test_running_averages_take_a_value_that_is_not_finite_as_stock_does(form, value, place):
+    x, layers = torch.randn(6, 8, 10, 10), (tb.nn.BatchNorm2d(8), torch.nn.BatchNorm2d(8))
+    x.view(-1)[place] = value
+    with launches() as names:
+        got, want = ([layer(x.to(memory_format=form)), *layer.buffers()] for layer in layers)
+    assert any(name.startswith("norm_statistics") for name in names)
+    assert_all_near(got, want)
+
+
 @given(permuted(), st.data(), st.sampled_from([torch.float32, torch.bfloat16]))
 def test_rearranging(x, data, dtype):
     x, order = x.to(dtype)[..., ::2], tuple(data.draw(st.permutations(range(x.dim()))))

@@ -50,6 +50,7 @@ def measure_runs(
         )
         some, size = min(place[3], LANES), size_of(shape)
         mean = simd.lane_sum(load(x.data, place[0] * x.step + place[2], some)) / some if shape.centred else 0.0
+        mean = mean if math.isfinite(mean) else 0.0  # or an infinite mean would come out as NaN
         for _ in range(2):
             means[at] = mean
             squares, total = sum_runs(x, x, *place, means[at], means[at])
@@ -72,7 +73,7 @@ def sum_deviations(part: int, parts: int, x: Rows, shape: Shape, pieces: int, gu
             total = simd.splat(0.0)
             for row in range(some):
                 total += load(x.data, (top + row * (bottom - top) // some) * x.step + at, channels - at) / some
-            store(guess, at, channels - at, total)
+            store(guess, at, channels - at, simd.where(total - total == 0.0, total, 0.0))  # finite, as above
         for again in range(2):
             sum_columns(x, x, top, bottom, guess, True, channels, mine)
             poor = False
