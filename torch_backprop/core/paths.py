@@ -76,7 +76,7 @@ def worth_packing(tensor: Tensor) -> bool:
 
 def replay_threshold() -> int:
     """The fewest elements that are worth replaying."""
-    return REPLAY_ELEMENTS if _policy_as_set() is None or not forced() else 1
+    return 1 if forced() else REPLAY_ELEMENTS
 
 
 def kernel_address(tensor: Tensor) -> int:

@@ -14,6 +14,7 @@ from torch_backprop.kernels import chains, fusion
 from torch_backprop.kernels.bits import pack, unpack
 
 _FEWEST_ELEMENTS = 1 << 10  # below this, a compilation would never pay for itself
+_FEWEST_BY_FORMULA = {"itself": 1 << 15}  # as written, its sum is already a single op
 
 
 class Positions(NamedTuple):
@@ -46,7 +47,7 @@ class pointwise:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
-        self.fewest_elements = _FEWEST_ELEMENTS
+        self._fewest = _FEWEST_BY_FORMULA.get(function.__name__, _FEWEST_ELEMENTS)
         functools.update_wrapper(self, function)
 
     def __call__(self, *args: Any, out: Tensor | None = None) -> Any:
@@ -65,7 +66,7 @@ class pointwise:
 
     def _compiled(self, args: tuple[Any, ...], reduction: Any, out: Tensor | None, policy: str) -> Any:
         x = leading_tensor(args)
-        if x.numel() < (self.fewest_elements if policy == "auto" else 1):
+        if x.numel() < (self._fewest if policy == "auto" else 1):
             return NotImplemented
         if x.is_cpu and policy != "fused":
             return _kernel()(self.function, args, reduction, out, policy)

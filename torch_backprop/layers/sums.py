@@ -12,9 +12,6 @@ def itself(x: Tensor) -> Tensor:
     return x
 
 
-itself.fewest_elements = 1 << 15  # as written, its sum is already a single op
-
-
 def all_but_channels(x: Tensor) -> tuple[int, ...]:
     return (0, *range(2, x.dim()))
 
