@@ -16,25 +16,30 @@ import torch_backprop as tb
 Loss = Callable[[], Tensor]
 
 
-def eager(model: nn.Module, x: Tensor, targets: Tensor) -> Loss:
-    return lambda: F.cross_entropy(model(x), targets)
+def _loss(cross_entropy: Callable[..., Tensor], output: Tensor, targets: Tensor | None) -> Tensor:
+    """A model without targets has computed its own."""
+    return output if targets is None else cross_entropy(output, targets)
 
 
-def ours(model: nn.Module, x: Tensor, targets: Tensor) -> Loss:
+def eager(model: nn.Module, x: Tensor, targets: Tensor | None) -> Loss:
+    return lambda: _loss(F.cross_entropy, model(x), targets)
+
+
+def ours(model: nn.Module, x: Tensor, targets: Tensor | None) -> Loss:
     tb.convert(model)
-    return lambda: tb.nn.functional.cross_entropy(model(x), targets)
+    return lambda: _loss(tb.nn.functional.cross_entropy, model(x), targets)
 
 
-def channels_last(model: nn.Module, x: Tensor, targets: Tensor) -> Loss:
+def channels_last(model: nn.Module, x: Tensor, targets: Tensor | None) -> Loss:
     if x.dim() != 4:
         raise NotImplementedError("not a model of images")
     return eager(model.to(memory_format=torch.channels_last), x.to(memory_format=torch.channels_last), targets)
 
 
-def compiled(model: nn.Module, x: Tensor, targets: Tensor, budget: float = 1.0) -> Loss:
+def compiled(model: nn.Module, x: Tensor, targets: Tensor | None, budget: float = 1.0) -> Loss:
     # Compiled graphs are cached by code object, so each contender gets its own.
     def forward(x: Tensor) -> Tensor:
-        return F.cross_entropy(model(x), targets)
+        return _loss(F.cross_entropy, model(x), targets)
 
     forward.__code__ = forward.__code__.replace(co_name=f"forward_{id(model)}")
     loss = torch.compile(forward, dynamic=False)
@@ -46,7 +51,7 @@ def compiled(model: nn.Module, x: Tensor, targets: Tensor, budget: float = 1.0) 
     return run
 
 
-def compiled_on_a_budget(model: nn.Module, x: Tensor, targets: Tensor) -> Loss:
+def compiled_on_a_budget(model: nn.Module, x: Tensor, targets: Tensor | None) -> Loss:
     return compiled(model, x, targets, budget=0.5)
 
 
@@ -59,7 +64,7 @@ class Checkpointed(nn.Module):
         return checkpoint(self.inner, *args, use_reentrant=False, **kwargs)
 
 
-def checkpointed(model: nn.Module, x: Tensor, targets: Tensor) -> Loss:
+def checkpointed(model: nn.Module, x: Tensor, targets: Tensor | None) -> Loss:
     """Around each repeated block, or else each third of a Sequential, or else the whole model."""
     blocks = ("BasicBlock", "TransformerEncoderLayer")
     places = [
@@ -93,7 +98,7 @@ CONTENDERS = {
 class Step:
     """One contender's own copy of a workload. `mode` is "train", "eval", "no_grad" or "bfloat16"."""
 
-    def __init__(self, contender: str, model: nn.Module, x: Tensor, targets: Tensor, mode: str) -> None:
+    def __init__(self, contender: str, model: nn.Module, x: Tensor, targets: Tensor | None, mode: str) -> None:
         self.model, self.mode = copy.deepcopy(model).train(mode not in ("eval", "no_grad")), mode
         self.autocast = lambda: torch.autocast(x.device.type, torch.bfloat16)
         self.loss = CONTENDERS[contender](self.model, x, targets)
@@ -106,7 +111,7 @@ class Step:
             loss.backward()
 
 
-def prepare(contender: str, model: nn.Module, x: Tensor, targets: Tensor, mode: str = "train") -> Step | None:
+def prepare(contender: str, model: nn.Module, x: Tensor, targets: Tensor | None, mode: str = "train") -> Step | None:
     """A warmed-up step, or None where this way of running the model does not work in stock PyTorch."""
     try:
         step = Step(contender, model, x, targets, mode)

@@ -10,6 +10,7 @@ import json
 import torch
 
 from benchmarks.contenders import Step, prepare
+from benchmarks.everyday import EVERYDAY
 from benchmarks.gauge import MIB, Gauge, from_a_child
 from benchmarks.timing import interleaved, parser_for, print_header, print_row
 from benchmarks.workloads import WORKLOADS, Workload, placed, residual
@@ -17,7 +18,7 @@ from benchmarks.workloads import WORKLOADS, Workload, placed, residual
 
 def build(workload: str, options: argparse.Namespace) -> Workload:
     torch.manual_seed(0)
-    built = residual(int(workload)) if workload.isdigit() else WORKLOADS[workload]()
+    built = residual(int(workload)) if workload.isdigit() else (WORKLOADS | EVERYDAY)[workload]()
     return placed(built, options.device, options.batches)
 
 

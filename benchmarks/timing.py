@@ -10,10 +10,13 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.tuning import Tuned, is_tuned
+
 
 def parser_for(description: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--tuned", action=Tuned, nargs=0, help="with PyTorch at its best, for every contender")
     return parser
 
 
@@ -43,7 +46,7 @@ def machine(device: str) -> str:
     cpuinfo = Path("/proc/cpuinfo")
     names = re.findall(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else [platform.processor()]
     processor = f"{names[0] if names else platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
-    return f"{processor}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+    return f"{processor}, {torch.get_num_threads()} threads, torch {torch.__version__}{', tuned' * is_tuned()}"
 
 
 def print_header(device: str, *columns: str) -> None:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import torchvision
 from torch import Tensor, nn
 
-Workload = tuple[nn.Module, Tensor, Tensor]
+Workload = tuple[nn.Module, Tensor, Tensor | None]
 
 
 def mlp() -> Workload:
@@ -84,6 +84,8 @@ def residual(blocks: int) -> Workload:
 def placed(workload: Workload, device: str, batches: int = 1) -> Workload:
     """On the device, with a batch this many times as large."""
     model, x, targets = workload
+    if targets is None:  # x holds several tensors of the batch, one after another
+        return model.to(device), torch.cat([x] * batches, 1).to(device), None
     return model.to(device), torch.cat([x] * batches).to(device), torch.cat([targets] * batches).to(device)
 
 
