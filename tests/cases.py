@@ -313,7 +313,7 @@ CASES = [
         **TRANSFORMER,
         on=(*SEQUENCE, hidden(3, 3)),
     ),
-    layer("TransformerDecoderLayer", 4, 2, **TRANSFORMER, on=(normal(3, 2, 4), normal(2, 2, 4))),
+    layer("TransformerDecoderLayer", 4, 2, **TRANSFORMER, on=(normal(3, 2, 4), normal(4, 2, 4))),
     layer("RNN", 6, 3, 2, bidirectional=True, on=SEQUENCE),
     layer("RNN", 6, 3, nonlinearity="relu", bias=False, on=(normal(4, 6), normal(1, 3))),
     layer("LSTM", 6, 3, 2, batch_first=True, on=SEQUENCE),

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 
 import torch_backprop as tb
 from tests.helpers import assert_all_near, kernels, our_nodes, python, watch_backward
-from torch_backprop.core import replay
+from torch_backprop.core import saving
 from torch_backprop.training import Split, build_model, load, ranks
 from torch_backprop.training.cli import main
 from torch_backprop.training.recipes import Recipe, Settings
@@ -45,7 +45,7 @@ def check_fsdp(convert_first):
     optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (want, model)]
     for _ in range(2):
         want(x).square().mean().backward()
-        with replay.audited() as entries:
+        with saving.audited() as entries:
             ran = watch_backward(y := model(ranks.share(x)))
         assert any(entry().plan for entry in entries if entry())
         y.square().mean().backward()

@@ -10,7 +10,7 @@ from torch import nn
 
 import torch_backprop as tb
 from tests.cases import CASES
-from tests.helpers import Call, assert_all_near, assert_near, run
+from tests.helpers import Call, assert_all_near, assert_near, python, run
 from torch_backprop.inspection.isolation import tensors_in
 from torch_backprop.layers import attention
 from torch_backprop.losses import linear_cross_entropy
@@ -307,3 +307,57 @@ def test_forward_mode_twice_is_refused():
 def test_vmap_can_draw_a_mask_for_each_sample():
     y = torch.func.vmap(tb.nn.Dropout(), randomness="different")(torch.ones(2, 100))
     assert not torch.equal(y[0], y[1])
+
+
+def test_margin_losses_take_stocks_side_exactly_at_the_margin(policy):
+    x, minus = torch.tensor([0.5, 0.5, 2.0]), -torch.ones(3)
+    same_as_stock(nn.HingeEmbeddingLoss(0.5), x, minus)
+    same_as_stock(nn.MarginRankingLoss(0.5), torch.zeros(3), x, minus)
+
+
+def test_pooling_with_huge_windows_and_other_extremes_need_little_memory():
+    calls = (
+        "max_pool2d(x(1, 1, 1024",
+        "avg_pool2d(x(1, 8, 512, 512), 9",
+        "dilation=999, groups",
+        "mode='max'",
+        "matmul(x(1024",
+    )
+    python("-m", "benchmarks.extremes", *calls, "--dtypes", "float32")
+
+
+def test_tanh_gelu_has_a_finite_slope_where_its_cubic_overflows(policy):
+    x = torch.tensor([-1e16, 1e16], requires_grad=True)
+    tb.nn.functional.gelu(x, approximate="tanh").sum().backward()
+    assert x.grad.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda F, x: F.elu(x),
+        lambda F, x: F.gaussian_nll_loss(x + 1, torch.zeros_like(x), x, eps=1.0, reduction="none"),
+    ],
+)
+def test_second_derivatives_at_a_kink_and_below_a_floor(function):
+    def second(functional):
+        x = torch.tensor([0.0, 0.5, 2.0], dtype=torch.float64, requires_grad=True)
+        (first,) = torch.autograd.grad(function(functional, x).sum(), x, create_graph=True)
+        return torch.autograd.grad(first.sum(), x)[0]
+
+    assert_near(second(tb.nn.functional), second(F))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda F, x: F.rrelu(x, training=True),
+        lambda F, x: F.pad(x, (1,) * 6, "reflect"),
+        lambda F, x: F.pad(x, (1,) * 6, "replicate"),
+        lambda F, x: F.huber_loss(x, x.double(), reduction="none"),
+    ],
+)
+def test_results_whose_layout_or_dtype_does_not_follow_the_usual_rule(function):
+    x = torch.randn(2, 5, 6, 7).contiguous(memory_format=torch.channels_last).requires_grad_()
+    got, want = function(tb.nn.functional, x), function(F, x)
+    assert (got.stride(), got.dtype) == (want.stride(), want.dtype)

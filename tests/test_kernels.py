@@ -17,7 +17,7 @@ import torch_backprop as tb
 from tests.helpers import Call, assert_all_near, assert_near, kernels, launches, run
 from torch_backprop.core import memory_format
 from torch_backprop.core.packing import Packed
-from torch_backprop.kernels import accelerated, pack, pointwise, registry, unpack
+from torch_backprop.kernels import accelerated, failures, pack, pointwise, registry, simd, unpack
 from torch_backprop.layers import attention, convolution, dropout, linear, noise, norm_gradient, rectifiers
 from torch_backprop.layers.shape import rearranged
 from torch_backprop.layers.sums import itself
@@ -68,13 +68,15 @@ def test_winograd(batch, inputs, outputs, size, padding, form, weight_form, algo
 
 
 @pytest.mark.parametrize(
-    "shape", [(1, 3, 5, 9, 301), (1, 17, 16, 150, 6), (70, 5, 7, 4, 4), (2, 400, 200, 5, 5), (50, 70, 130, 8, 8)]
+    "shape", [(1, 9, 10, 9, 301), (1, 17, 16, 150, 6), (70, 5, 7, 4, 4), (2, 400, 200, 5, 5), (50, 70, 130, 8, 8)]
 )
 @pytest.mark.parametrize("stride", [1, 2])
 def test_winograd_in_many_blocks_and_slices(shape, stride):
     batch, inputs, outputs, *size = shape
     stock, x = torch.nn.Conv2d(inputs, outputs, 3, stride, 1), torch.randn(batch, inputs, *size).requires_grad_()
-    got = run(tb.convert(stock), x, ours=True)
+    with launches() as names:
+        got = run(tb.convert(stock), x, ours=True)
+    assert (names.count("ties.restore"), names.count("winograd_sums.repair")) == (2, 1)  # none of the three declined
     assert_all_near(got, run(tb.revert(stock).double(), x.double(), ours=False))
 
 
@@ -109,7 +111,9 @@ def test_flat_backgrounds_and_zero_biases_break_ties_as_stock_does(background, f
 def test_the_input_gradient_is_exactly_zero_outside_the_receptive_field():
     dy = torch.zeros(2, 5, 12, 12)
     dy[0, 3, 6, 5] = 1
-    dx = convolution.convolve_transposed(dy, torch.randn(5, 4, 3, 3), None, (2, 4, 12, 12), unit_geometry())
+    with launches() as names:
+        dx = convolution.convolve_transposed(dy, torch.randn(5, 4, 3, 3), None, (2, 4, 12, 12), unit_geometry())
+    assert "ties.restore" in names
     assert dx.count_nonzero() == dx[0, :, 5:8, 4:7].count_nonzero() == 4 * 9
 
 
@@ -122,7 +126,9 @@ def test_one_repeated_or_empty_field_in_a_noisy_image_is_found(algorithm, paddin
     x[..., top : top + 3, left : left + 3] = x[..., down : down + 3, across : across + 3] = patch
     kind = torch.nn.ConvTranspose2d if transposed else torch.nn.Conv2d
     layer = tb.convert(kind(19, 19, taps, stride, padding if stride == 1 else 1, bias=False))
-    got = layer(x.to(memory_format=form))[0, 0].flatten()
+    with launches() as names:
+        got = layer(x.to(memory_format=form))[0, 0].flatten()
+    assert "ties.restore" in names
     want = tb.revert(layer).double()(x.double())[0, 0].flatten()
     assert not got[want == 0].any()
     assert (got[:, None] == got)[(want[:, None] - want).abs() < 1e-13].all()
@@ -137,7 +143,9 @@ def test_filters_that_make_their_own_zeros_stay_exact(kind):
         weight[2] = torch.tensor([[1, 1, 1], [1, -8, 1], [1, 1, 1]])
     else:
         weight[1, 1:] = 0
-    assert torch.equal(tb.nn.functional.conv2d(x, weight), F.conv2d(x, weight))
+    with launches() as names:
+        assert torch.equal(tb.nn.functional.conv2d(x, weight), F.conv2d(x, weight))
+    assert names == ["winograd_loops.convolve"]  # which declined
 
 
 @pytest.mark.parametrize("value", [math.inf, math.nan])
@@ -145,7 +153,9 @@ def test_a_value_that_is_not_finite_spreads_no_further_than_in_stock(value):
     x, layer = torch.randn(2, 3, 12, 12), torch.nn.Conv2d(3, 4, 3)
     x[1, 2, 0, 5] = value
     want = run(layer, x.requires_grad_(), ours=False)
-    assert_all_near(run(tb.convert(layer), x, ours=True), want)
+    with launches() as names:
+        assert_all_near(run(tb.convert(layer), x, ours=True), want)
+    assert {"winograd_loops.convolve", "winograd_loops.correlate"} <= set(names)
 
 
 @st.composite
@@ -191,16 +201,21 @@ def permuted(draw):
 def test_broadcasting_and_sums(x, data):
     dims = tuple(data.draw(st.sets(st.integers(0, x.dim() - 1), min_size=1)))
     mean, scale = x.mean(dims, keepdim=True), torch.randn([data.draw(st.sampled_from([1, size])) for size in x.shape])
-    got = norm_gradient.normalized(x, mean, scale, 1.0, 0.5)
+    with launches() as names:
+        got = norm_gradient.normalized(x, mean, scale, 1.0, 0.5)
+        total = norm_gradient.squared_deviation.sum(x, scale, dims=dims)
+    assert len(names) == 3 or sum(size > 1 for size in x.shape) > 3  # the kernels have three loops
     assert_near(got, norm_gradient.normalized.function(*in_float64(x, mean, scale, 1.0, 0.5)))
     want = norm_gradient.squared_deviation.function(*in_float64(x, scale)).sum(dims, keepdim=True)
-    assert_near(norm_gradient.squared_deviation.sum(x, scale, dims=dims), want)
+    assert_near(total, want)
 
 
 def test_long_sums_do_not_drift():
     x = torch.full((3, 2, 700, 700), 0.1)
     for each in (x, x.to(memory_format=torch.channels_last)):
-        assert_near(itself.sum(each, dims=(0, 2, 3)), x.double().sum((0, 2, 3), keepdim=True), 5e-7)
+        with launches() as names:
+            assert_near(itself.sum(each, dims=(0, 2, 3)), x.double().sum((0, 2, 3), keepdim=True), 5e-7)
+        assert names[0].startswith("itself.sum")
 
 
 @given(permuted())
@@ -218,7 +233,9 @@ def test_masks_are_the_same_bits_on_both_paths(x):
 @given(permuted(), st.sampled_from([2, 3, 4, 9, 16]))
 def test_packing_loses_nothing(x, limit):
     values = torch.empty_like(x, dtype=torch.uint8).random_(limit)
-    packed = pack(values, limit)
+    with launches() as names:
+        packed = pack(values, limit)
+    assert names == ["bit_loops.convert"]
     assert packed.data.numel() <= values.numel() // 2 + 8
     assert torch.equal(unpack(packed), values)
 
@@ -238,7 +255,9 @@ def test_product(rows, depth, columns, flip_a, flip_b, gap):
     a = torch.randn(depth, rows).T if flip_a else torch.randn(rows, depth * gap)[:, ::gap]
     b = torch.randn(columns, depth * gap)[:, ::gap].T if flip_b else torch.randn(depth, columns)
     bias = torch.randn(columns, 2)[:, 0]
-    assert_near(linear.product(a, b, bias), linear.product.__wrapped__(*in_float64(a, b, bias)))
+    with launches() as names:
+        assert_near(linear.product(a, b, bias), linear.product.__wrapped__(*in_float64(a, b, bias)))
+    assert names == ["packed_product.product"]
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
@@ -342,7 +361,9 @@ def test_an_overridden_formula_is_compiled_in_its_turn(monkeypatch):
         assert dx.unique().tolist() == [slope]
 
 
-def test_a_formula_that_does_not_compile_runs_as_written():
+def test_a_formula_that_does_not_compile_runs_as_written(monkeypatch):
+    monkeypatch.setattr(failures._Warned, "already", False)
+
     @pointwise
     def odd(x):
         return x.digamma()
@@ -393,7 +414,9 @@ def test_kernels_show_in_the_profiler():
 def test_interpolation_modes_of_one_size_do_not_share_a_table():
     x = torch.randn(2, 3, 5, 7)
     for mode in ("nearest-exact", "bilinear", "nearest"):
-        assert_near(tb.nn.functional.interpolate(x, (8, 9), mode=mode), F.interpolate(x, (8, 9), mode=mode))
+        with launches() as names:
+            assert_near(tb.nn.functional.interpolate(x, (8, 9), mode=mode), F.interpolate(x, (8, 9), mode=mode))
+        assert names == ["resampling.in_panels"]
 
 
 @st.composite
@@ -617,7 +640,9 @@ def test_embedding_bags(width, sizes, mode):
 @pytest.mark.parametrize("layer", [torch.nn.Upsample(scale_factor=1.7, mode="bilinear"), torch.nn.CircularPad2d(3)])
 def test_resampling_in_many_bands(layer, form):
     x = torch.randn(2, 70, 90, 61).to(memory_format=form).requires_grad_()
-    assert_all_near(run(tb.convert(copy.deepcopy(layer)), x, ours=True), run(layer, x, ours=False))
+    with launches() as names:
+        assert_all_near(run(tb.convert(copy.deepcopy(layer)), x, ours=True), run(layer, x, ours=False))
+    assert sum(name.startswith("resampling") for name in names) == 2
 
 
 @pytest.mark.parametrize("groups", [1, 20])
@@ -626,5 +651,7 @@ def test_bfloat16_convolution_rounds_only_its_results(groups):
         torch.nn.Conv2d(20, 20, 3, groups=groups).bfloat16(),
         torch.randn(3, 20, 9, 9).bfloat16().requires_grad_(),
     )
-    got = run(tb.convert(layer), x, ours=True)
+    with launches() as names:
+        got = run(tb.convert(layer), x, ours=True)
+    assert simd.AMX or sum(name.startswith(("winograd_loops", "depthwise")) for name in names) == 3
     assert_all_near(got, run(tb.revert(layer).double(), x.double(), ours=False), 2**-8)

@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_backprop as tb
 from tests.helpers import Call
-from torch_backprop.core import replay
+from torch_backprop.core import saving
 
 
 def train(model, x, steps=1, loss=lambda y: y.float().square().mean(), lr=0.01):
@@ -111,7 +111,7 @@ def test_replay_still_runs_and_nothing_is_kept(every, tmp_path, always):
     model[2].register_forward_hook(lambda _, __, y: storages.append(StorageWeakRef(y.untyped_storage())))
     with tb.Monitor(model, tmp_path, every):
         train(model, torch.randn(32, 4))
-        with replay.audited() as entries:
+        with saving.audited() as entries:
             y = model(torch.randn(32, 4))
         assert any(entry().plan for entry in entries if entry())
         assert storages[-1].expired()

@@ -92,15 +92,32 @@ def test_they_equal_a_loop_over_the_samples(name, dtype, convert, device):
     assert not any("forward" in vars(each) for each in model.modules())
 
 
-def test_any_reduction_gives_the_same_from_one_backward_pass():
+def test_any_reduction_gives_the_same_with_no_backward_pass_for_each_sample():
     model, x, labels, passes = twice(), torch.randn(5, 6), torch.randint(2, (5,)), []
     model[3].register_forward_hook(lambda _, __, y: y.register_hook(passes.append) and None)
     found = [
         tb.per_sample_norms(model, nn.CrossEntropyLoss(reduction=each), x, labels) for each in ("mean", "sum", "none")
     ]
-    assert len(passes) == 3
+    assert len(passes) == 2 * 3
     assert_near(found[0], found[2])
     assert_near(found[1], found[2])
+
+
+READS = {"first": lambda h: h[0], "last": lambda h: h[-1], "all but the last": lambda h: h[:-1].mean(0)}
+
+
+@pytest.mark.parametrize("read", READS)
+@pytest.mark.parametrize("length", [3, 4, 8])
+@pytest.mark.parametrize("folded", [False, True])
+def test_the_batch_is_found_where_time_comes_first_and_sizes_coincide(read, length, folded):
+    def forward(m, x):
+        h = x.transpose(0, 1)
+        h = m.layer(h.flatten(0, 1)).unflatten(0, h.shape[:2]) if folded else m.layer(h)
+        return READS[read](h.tanh())
+
+    model, x = Call(forward, layer=nn.Linear(5, 2)), torch.randn(3, length, 5)
+    want = [torch.autograd.grad(model(one).sum(), model.layer.weight)[0] for one in x.chunk(3)]
+    assert_near(tb.per_sample_gradients(model, torch.sum, x)["layer.weight"], torch.stack(want))
 
 
 @pytest.mark.parametrize(
@@ -128,6 +145,11 @@ def test_norms_build_no_weight_gradient_where_that_is_cheaper(model, x):
             r"layer\.bias is used by something other",
         ),
         (Call(lambda m, x: x + m.place(torch.arange(4)).T[0], place=nn.Embedding(4, 4)), "place does not keep"),
+        (
+            Call(lambda m, x: x[:, :3] + m.place(torch.arange(4))[:3, 0], place=nn.Embedding(4, 4)),
+            "place does not keep",
+        ),
+        (Call(lambda m, x: m.layer(x).cumsum(0), layer=nn.Linear(4, 4)), "layer does not keep"),
         (Call(lambda m, x: (h := m.layer(x)) - h.mean(0), layer=nn.Linear(4, 4)), "layer does not keep"),
         (Call(lambda m, x: m.layer(x).sum(), layer=nn.Linear(4, 4)), "must begin with the batch"),
     ],

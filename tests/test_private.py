@@ -2,34 +2,39 @@
 
 import re
 
-import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 from tests.helpers import ROOT, python
 from torch_backprop.core import private
 
 
-@pytest.mark.parametrize(
-    "write",
-    [torch.Tensor.zero_, lambda x: x.data.add_(1), lambda x: x[1:].neg_(), torch.Tensor.numpy, torch.Tensor.data_ptr],
-)
-def test_any_write_access_clears_the_mark_and_spares_the_clone(write):
-    x = torch.ones(5)
-    clone = private.lazy_clone(x)
-    assert private.storage_address(x) == private.storage_address(clone)
-    assert private.is_copy_on_write(x)
-    write(x)
-    assert not private.is_copy_on_write(x)
-    assert clone.tolist() == [1] * 5
+def test_every_name_is_there():
+    assert private.MISSING == []
 
 
-def test_a_mark_alone_costs_no_copy():
+def test_moving_to_a_new_storage_copies_nothing_and_leaves_no_mark():
     x = torch.ones(5)
-    address = x.data_ptr()
-    private.lazy_clone(x)
-    assert x.add_(1).data_ptr() == address
+    address, old = x.data_ptr(), StorageWeakRef(x.untyped_storage())
+    assert private.storage_handle_of(x) == private.storage_handle(x.untyped_storage())
+    private.move_to_new_storage(x)
+    assert old.expired()
+    assert private.storage_users(private.storage_handle_of(x)) == 1
+    assert not torch._C._is_cow_tensor(x)
+    assert (x.data_ptr(), x.resize_(9)[:5].tolist()) == (address, [1] * 5)
+
+
+def test_operators_that_write_are_known():
+    aten = torch.ops.aten
+    assert all(map(private.mutates_arguments, (aten.add_, aten.add_.Tensor, aten.add.out)))
+    assert not any(map(private.mutates_arguments, (aten.add, aten.add.Tensor, torch.add)))
+
+
+def test_the_side_that_a_clamp_takes():
+    x = torch.zeros((), requires_grad=True)
+    assert private.clamp_passes_at_its_bound() == bool(torch.autograd.grad(x.clamp_min(0), x)[0])
 
 
 def test_numpy_makes_a_storage_unresizable():

@@ -1,7 +1,6 @@
 """Kernels on other processors, with other thread counts, and after a fork."""
 
 import multiprocessing
-import platform
 
 import pytest
 import torch
@@ -42,7 +41,7 @@ def check_thread_counts():
         assert torch.get_num_threads() == threads
 
 
-@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs an x86 processor")
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="every other test runs without AVX-512")
 def test_avx2_alone_as_users_compile_it_with_any_thread_count():
     python(
         "-c",

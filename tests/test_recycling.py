@@ -8,7 +8,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import torch_backprop as tb
 from tests.helpers import launches
-from torch_backprop.core import private, recycling
+from torch_backprop.core import recycling
 from torch_backprop.kernels import memory, pages
 
 ELEMENTS = recycling.SMALLEST_BYTES // 4
@@ -23,33 +23,57 @@ HOLDERS = {
 
 
 def test_a_free_buffer_is_reused():
-    with recycling.forward_pass():
-        first = StorageWeakRef(memory.dense(ELEMENTS).untyped_storage())
-        assert first == StorageWeakRef(memory.dense(ELEMENTS).untyped_storage())
+    first, second = recycling.in_forward_pass(
+        lambda: [StorageWeakRef(memory.dense(ELEMENTS).untyped_storage()) for _ in "ab"]
+    )
+    assert first == second
     assert first.expired()
 
 
 @pytest.mark.parametrize("holder", HOLDERS)
 def test_a_buffer_that_something_still_sees_is_not(holder):
-    with recycling.forward_pass():
+    def forward():
         x = memory.dense(ELEMENTS)
-        address, held = private.storage_address(x), HOLDERS[holder](x)
+        address, held = x.data_ptr(), HOLDERS[holder](x)
         del x
-        assert private.storage_address(memory.dense(ELEMENTS)) != address
-        del held
+        return held, memory.dense(ELEMENTS).data_ptr() == address
+
+    assert not recycling.in_forward_pass(forward)[1]
 
 
 def test_a_buffer_shared_with_another_process_is_not():
-    with recycling.forward_pass():
+    def forward():
         memory.dense(ELEMENTS).share_memory_()
-        assert not memory.dense(ELEMENTS).is_shared()
+        return memory.dense(ELEMENTS)
+
+    assert not recycling.in_forward_pass(forward).is_shared()
 
 
 def test_free_buffers_do_not_pile_up():
-    with recycling.forward_pass():
+    def forward():
         for extra in range(20):
             memory.dense(ELEMENTS + extra)
-        assert len(recycling.current_bin().storages) == 1
+        return len(recycling.current_bin().storages)
+
+    assert recycling.in_forward_pass(forward) == 1
+
+
+def test_free_buffers_make_way_for_a_large_parameters_gradient():
+    layer, x, idle = tb.nn.Linear(256, ELEMENTS // 128), torch.randn(256, 256), []
+    y = layer(x)
+    y.grad_fn.register_prehook(lambda _: idle.append(len(recycling.current_bin().storages)))
+    tb.nn.functional.tanh(tb.nn.functional.tanh(y)).sum().backward()
+    assert idle == [1]  # dy itself
+
+
+def test_a_tied_weights_gradients_add_up_in_place(always):
+    weight = torch.randn(ELEMENTS // 64, 64, requires_grad=True)
+    loss = tb.nn.functional.linear(tb.nn.functional.embedding(torch.arange(8), weight), weight).sum()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        loss.backward()
+    ops = {event.key for event in profile.key_averages()}
+    assert "aten::add_" in ops
+    assert "aten::add" not in ops
 
 
 @pytest.mark.parametrize("fails", [False, True])
@@ -111,8 +135,10 @@ def test_the_gradients_of_a_tensor_used_twice_add_up_in_place():
 @pytest.mark.parametrize("holder", [*HOLDERS, None])
 def test_only_a_buffer_that_nothing_sees_is_discarded(holder, monkeypatch):
     monkeypatch.setattr(pages, "has_own_mapping", lambda *_: True)
-    with launches() as names, recycling.forward_pass():
-        held = HOLDERS.get(holder, lambda x: None)(memory.dense(2 * ELEMENTS).fill_(1))
+    with launches() as names:
+        held = recycling.in_forward_pass(
+            lambda: HOLDERS.get(holder, lambda x: None)(memory.dense(2 * ELEMENTS).fill_(1))
+        )
     if holder is None:
         assert "page_loops.discard" in names
     else:

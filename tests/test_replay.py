@@ -6,6 +6,7 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -18,7 +19,8 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_backprop as tb
 from tests.helpers import Call, assert_all_near, assert_near, run, watch_backward
-from torch_backprop.core import private, recipes, replay
+from torch_backprop.core import apply, private, recipes, saving
+from torch_backprop.layers import sigmoids
 
 pytestmark = pytest.mark.usefixtures("always")
 SHAPE = (4, 6, 6, 6)
@@ -45,7 +47,7 @@ def pair(model, device="cpu"):
 
 def plans(model, x):
     """The plans that a forward pass leaves, and its output."""
-    with replay.audited() as entries:
+    with saving.audited() as entries:
         y = model(x)
     return [saved.plan for entry in entries if (saved := entry()) and saved.plan], y
 
@@ -81,6 +83,17 @@ def test_cheap_ops_are_replayed_with_the_gradients_of_storing_them(name, device)
         assert not plans(model, x)[0]
         torch.manual_seed(1)
         assert_all_near(got, run(model, x, ours=True)[:5], 1e-7)
+
+
+@pytest.mark.parametrize("edit", [torch.Tensor.mul_, torch.Tensor.add_])
+@pytest.mark.parametrize("dtypes", [(torch.bfloat16, torch.float32), (torch.float32, torch.float64)])
+def test_an_op_in_place_with_a_wider_operand_is_replayed_in_its_own_dtype(edit, dtypes):
+    narrow, wide = dtypes
+    scale = torch.rand(6, 1, 1, dtype=wide, requires_grad=True)
+    ours, stock = pair(block(middle=lambda h: edit(h * 2, scale)).to(narrow))
+    x = torch.randn(SHAPE, dtype=narrow, requires_grad=True)
+    assert plans(ours, x)[0]
+    assert_all_near(run(ours, x, ours=True)[:3], run(stock, x, ours=False)[:3], 8 * torch.finfo(narrow).eps + 1e-5)
 
 
 def test_replay_runs_between_our_layers_without_convert():
@@ -369,3 +382,41 @@ def test_random_graphs_match_stock(program, how, input_needs_gradient):
     assert ran
     assert not stock_ran
     assert_all_near(got, want, 1e-9)
+
+
+@pytest.mark.parametrize("op", [torch.add, torch.mul])
+@pytest.mark.parametrize(("narrow", "wide"), [(torch.bfloat16, torch.float32), (torch.float32, torch.float64)])
+def test_a_promoted_result_is_replayed_in_its_own_dtype(op, narrow, wide):
+    def forward(m, x):
+        h = op(m.norm(m.first(x)), offset)
+        return h.square(), h.detach().clone()
+
+    offset = torch.randn((), dtype=wide).expand(1, 1, 1, 6) + 100
+    model = tb.convert(Call(forward, first=conv().to(narrow), norm=norm().to(narrow)))
+    found, (y, h) = plans(model, torch.randn(SHAPE, dtype=narrow))
+    assert [plan.steps for plan in found] == [2]
+    assert torch.equal(y.grad_fn._saved_self, h)
+    assert y.grad_fn._saved_self.dtype is wide
+
+
+def noisy(ctx, x, softsign=sigmoids.SoftsignFunction.forward):
+    return softsign(ctx, x) + torch.from_numpy(numpy.random.rand(*x.shape)).float()
+
+
+@pytest.mark.parametrize("how", ["subclass", "mixin", "patched", "formula"])
+def test_a_changed_forward_is_not_taken_to_be_pure(how, monkeypatch):
+    op, members = sigmoids.SoftsignFunction, {"forward": staticmethod(noisy)}
+    if how == "patched":
+        monkeypatch.setattr(op, "forward", members["forward"])
+    elif how == "formula":
+        monkeypatch.setattr(sigmoids, "soft_sign", lambda x, out: x + torch.randn_like(x))
+    else:
+        op = type("Noisy", (op,), members) if how == "subclass" else type("Noisy", (type("Mixin", (), members), op), {})
+
+    def forward(m, x):
+        hidden = apply(op, m.first(x))
+        return m.last(hidden), hidden.detach().clone()
+
+    model = tb.convert(Call(forward, first=nn.Linear(6, 6), last=nn.Linear(6, 1)))
+    y, seen = model(torch.randn(50, 6))
+    assert_near(torch.autograd.grad(y.sum(), model.last.weight)[0], seen.sum(0, keepdim=True))

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import torch_backprop as tb
 from tests.helpers import Call, assert_all_near, assert_near
 from torch_backprop import rules
-from torch_backprop.core import private, replay
+from torch_backprop.core import private, saving
 from torch_backprop.rules import families
 
 both_kinds = pytest.mark.parametrize("convert", [tb.convert, tb.revert])
@@ -401,7 +401,7 @@ def test_autocast_and_replay_still_work(always):
         torch.randn(64, 32),
     )
     tb.use_rule(model, rules.FeedbackAlignment())
-    with replay.audited() as entries:
+    with saving.audited() as entries:
         y = model(x)
     assert y.requires_grad
     assert any(entry().plan for entry in entries if entry())

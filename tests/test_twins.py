@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_backprop as tb
 from tests.cases import CASES
-from tests.helpers import TOLERANCE, assert_all_near, assert_near, cotangents, our_nodes, run
+from tests.helpers import TOLERANCE, Call, assert_all_near, assert_near, cotangents, our_nodes, run
 from torch_backprop.conversion.classes import TWIN_CLASSES
 from torch_backprop.core import Function
 from torch_backprop.core.twins import TWINS
@@ -73,22 +73,23 @@ def test_half_precision(case, dtype, device):
 
 @exact_cases
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_autocast_gives_the_dtypes_of_stock(case, dtype, device):
-    results = []
-    for ours in (False, True):
+def test_autocast_gives_the_dtypes_values_and_gradients_of_stock(case, dtype, device):
+    def results(ours, inputs):
         module = case.module(ours, device, torch.float32)
-        try:
-            with torch.autocast(device, torch.bfloat16):
-                outputs = list(tensors_in(module(*case.inputs(device, dtype))))
-        except RuntimeError:
-            outputs = None
-        results.append(outputs)
-    want, got = results
-    if want is not None:
-        assert our_nodes(got)
-        assert [y.dtype for y in got] == [y.dtype for y in want]
-        assert_all_near(got, want, 3e-2)
-        sum(y.float().sum() for y in got).backward()
+        model = Call(torch.autocast(device, torch.bfloat16)(lambda m, *x: m.inner(*x)), inner=module)
+        return run(model, *inputs, ours=ours)
+
+    try:
+        want = results(False, case.inputs(device, dtype))
+    except RuntimeError as error:
+        pytest.skip(f"PyTorch cannot: {error}")
+    got = results(True, case.inputs(device, dtype))
+    exact = run(case.module(False, device), *case.inputs(device, rounded_to=dtype), ours=False)
+    assert [y.dtype for y in got] == [y.dtype for y in want]
+    for mine, stock, truth in zip(got, want, exact, strict=True):
+        # Eight steps of bfloat16. Where rounding costs stock more, that is the yardstick.
+        allowed = max(8 * torch.finfo(torch.bfloat16).eps * truth.double().norm(), 2 * (stock - truth).double().norm())
+        assert (mine - truth).double().norm() <= allowed
 
 
 @over([case for case in CASES if case.true_gradient])

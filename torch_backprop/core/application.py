@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.overrides import has_torch_function_unary
 
-from torch_backprop.core import private, replay
+from torch_backprop.core import paths, private, replay, routing, writes
 from torch_backprop.core.function import Context, Function
 from torch_backprop.core.layout import is_dense
 from torch_backprop.core.transforms import transformed
@@ -28,6 +29,8 @@ def apply(op: type[Function], *args: Any, inplace: bool = False) -> Any:
     x = args[0]
     if is_compiling() or private.transforms_active():
         return _apply_to_a_copy(op, args) if inplace else _apply_traced(op, args)
+    if has_torch_function_unary(None) and routing.is_innermost():  # it would take our bookkeeping for the program's
+        return routing.unrouted(apply, op, *args, inplace=inplace)
     if current.replace is not None:
         op, args = current.replace(op, args)
     half = op.needs_float32 and x.dtype in HALF
@@ -41,14 +44,18 @@ def apply(op: type[Function], *args: Any, inplace: bool = False) -> Any:
                 if not inplace:
                     return replay.apply(op, args, op.apply)
                 if op.overwrites:
-                    return replay.apply(op, args, in_place(op).apply)
+                    return replay.apply(op, args, in_place(op).apply, inplace=True)
                 return replay.apply_over(op, args)
     return (in_place(op) if inplace else op).forward(Context((False,) * len(args)), *args)
 
 
 def _apply_to_a_copy(op: type[Function], args: tuple[Any, ...]) -> Tensor:
     """The op may save its input, so it gets a copy. `copy_` knows all of autograd's rules for in-place edits."""
-    return args[0].copy_(apply(op, *[arg.clone() if arg is args[0] else arg for arg in args]))
+    x = args[0] if is_compiling() else private.past_its_hooks(args[0])
+    y = apply(op, *[x.clone() if arg is args[0] else arg for arg in args])
+    if not is_compiling():
+        writes.announce(Tensor.copy_, args, {})
+    return args[0].copy_(y)
 
 
 def _apply_traced(op: type[Function], args: tuple[Any, ...]) -> Any:
@@ -65,9 +72,14 @@ def _safe_to_overwrite(x: Tensor, others: tuple[Any, ...]) -> bool:
         and not (x.is_leaf and x.requires_grad)
         and not x.is_inference()
         and not private.tracer_active()
+        and paths.plain(x)
         and is_dense(x)
-        and id(x) not in map(id, others)
+        and not any(isinstance(other, Tensor) and _share_memory(x, other) for other in others)
     )
+
+
+def _share_memory(x: Tensor, other: Tensor) -> bool:
+    return paths.plain(other) and other.untyped_storage() is x.untyped_storage()
 
 
 def _distinct(args: tuple[Any, ...]) -> list[Any]:

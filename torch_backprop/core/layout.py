@@ -1,6 +1,7 @@
 """Memory layouts. Users call `.view` on outputs, so a twin must give the strides that PyTorch gives."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_backprop.core import private
-from torch_backprop.core.paths import remembered
+from torch_backprop.core.paths import eager, remembered
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -62,6 +63,13 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.is_contiguous() or _dense_layout(tuple(tensor.shape), tensor.stride())[1]
 
 
+def is_viewable(tensor: Tensor, start: int, stop: int) -> bool:
+    """Can dimensions `start` to `stop` be merged into one without a copy?"""
+    merged = [dim for dim in range(start, stop) if tensor.shape[dim] > 1]
+    steps = itertools.pairwise(merged)
+    return all(tensor.stride(outer) == tensor.stride(inner) * tensor.shape[inner] for outer, inner in steps)
+
+
 def extent(tensor: Tensor) -> int:
     """How many elements of memory lie between the tensor's first and last, both included."""
     steps = zip(tensor.shape, tensor.stride(), strict=True)
@@ -109,11 +117,16 @@ def joint_format(x: Tensor, weight: Tensor) -> torch.memory_format:
     return memory_format(weight) if form == torch.contiguous_format else form
 
 
-def arranged(tensor: Tensor, form: torch.memory_format) -> Tensor:
+def arranged(tensor: Tensor, form: torch.memory_format, dtype: torch.dtype | None = None) -> Tensor:
     """A copy in this format. It is no view, so a Function may return it."""
-    if form == torch.contiguous_format or not private.transforms_active():
-        return tensor.clone(memory_format=form)
-    return tensor.clone(memory_format=torch.contiguous_format)  # vmap knows no other format
+    if form != torch.contiguous_format and private.transforms_active():  # vmap knows no other format
+        form = torch.contiguous_format
+    return tensor.clone(memory_format=form) if dtype in (None, tensor.dtype) else tensor.to(dtype, memory_format=form)
+
+
+def in_format(temporary: Tensor, form: torch.memory_format) -> Tensor:
+    """A contiguous tensor that is no view, or a copy of it, in this format."""
+    return temporary if form == torch.contiguous_format else arranged(temporary, form)
 
 
 def in_its_format(tensor: Tensor) -> Tensor:
@@ -128,6 +141,13 @@ def zeros_for(shape: Sequence[int], values: Tensor, indices: Tensor) -> Tensor:
     if private.transforms_active():
         values = values.new_zeros(()) * indices.new_zeros(())
     return values.new_zeros(shape)
+
+
+def laid_out_like(y: Tensor, leader: Tensor) -> Tensor:
+    """`y`, or a copy of it. Of several operands in different layouts, PyTorch's result follows one."""
+    if y.shape != leader.shape or not eager() or 0 in leader.stride() or (layout := layout_like(leader)).matches(y):
+        return y
+    return y.new_empty_strided(*layout).copy_(y)
 
 
 def in_order(tensor: Tensor, outermost_first: Sequence[int] | None) -> Tensor:

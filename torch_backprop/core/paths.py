@@ -2,7 +2,8 @@
 
 import functools
 import os
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterable
 from typing import ParamSpec, TypeVar
 
 import torch
@@ -28,7 +29,9 @@ def _parsed(policy: bytes | str | None) -> str:
     name = os.fsdecode(policy or "auto")
     if name.lower() not in ("auto", "always", "never", "fused"):
         raise ValueError(f"TORCH_BACKPROP_KERNELS must be auto, always, never or fused, not {name!r}")
-    return name.lower()
+    if private.MISSING:
+        warnings.warn(f"every formula runs as written, because this PyTorch has no {private.MISSING[0]}", stacklevel=2)
+    return "never" if private.MISSING else name.lower()
 
 
 def kernel_policy() -> str:
@@ -90,16 +93,22 @@ def kernel_address(tensor: Tensor) -> int:
     if not tensor.is_cpu or tensor.is_neg() or tensor.is_nested or (torch.is_grad_enabled() and tensor.requires_grad):
         return 0
     try:
-        start = private.storage_address(tensor)
-    except RuntimeError:
+        return tensor.data_ptr() if private.has_own_memory(tensor) else 0
+    except RuntimeError:  # such as a sparse tensor
         return 0
-    offset: int = tensor.storage_offset()  # type: ignore[assignment]
-    return start + offset * tensor.itemsize if offset and start else start
 
 
 def differentiating() -> bool:
     """Is this backward pass itself being differentiated? Saved intermediates have no history: recompute them if so."""
     return torch.is_grad_enabled() or private.transforms_active()
+
+
+def in_blocks(count: int, each: int, like: Tensor) -> Iterable[Tensor]:
+    """The numbers up to `count`, few enough at a time that temporaries of `each` elements for each stay small."""
+    if is_compiling():  # a compiler makes no such temporaries, and a loop would tie its code to one size
+        return [torch.arange(count, device=like.device)]
+    step = max(max(like.numel() // 64, 1 << 16 if like.is_cpu else 1 << 24) // each, 1)
+    return (torch.arange(start, min(start + step, count), device=like.device) for start in range(0, count, step))
 
 
 def without_history(x: Tensor) -> Tensor:

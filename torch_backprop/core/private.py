@@ -21,6 +21,18 @@ _C: Any = torch._C
 
 _PRE_DISPATCH = _C.DispatchKey.PreDispatch
 
+MISSING: list[str] = []
+"""Names that only the kernels and replay need, and that this PyTorch lacks. Both are then off."""
+
+
+def _optional(name: str) -> Any:
+    try:
+        return operator.attrgetter(name)(torch)
+    except AttributeError:
+        MISSING.append(f"torch.{name}")
+        return None
+
+
 EXTENSION_PATH: str = _C.__file__
 
 # Stand-ins for ordinary tensors that PyTorch's own tracers make.
@@ -80,6 +92,9 @@ def innermost_function_mode() -> object:
     return _C._get_function_stack_at(depth - 1) if depth else None
 
 
+function_mode_count: Callable[[], int] = _C._len_torch_function_stack
+
+
 def function_modes() -> list[object]:
     return [_C._get_function_stack_at(depth) for depth in range(_C._len_torch_function_stack())]
 
@@ -97,6 +112,11 @@ def inside_function_forward() -> bool:
 
 def saved_tensor_hooks_installed() -> bool:
     return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def innermost_pack_hook() -> object:
+    hooks = _C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks and hooks[0]
 
 
 saved_tensor_hooks_allowed: Callable[[], bool] = _C._autograd._saved_tensors_hooks_is_enabled
@@ -122,6 +142,20 @@ def stored_tensors(node: Node) -> list[Tensor]:
     return tensors
 
 
+def hook_first_saved(node: Any, pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> None:
+    """Give hooks to the first tensor that a Function saved, unless it has some, or backward has freed it."""
+    with contextlib.suppress(RuntimeError):
+        node._raw_saved_tensors[0].register_hooks(pack, unpack)
+
+
+def mutates_arguments(function: Any) -> bool:
+    """Is this an operator of `torch.ops` that may write to some argument?"""
+    if isinstance(function, torch._ops.OpOverloadPacket):
+        schemas = function._schemas.values()
+        return any(arg.is_write and not arg.is_out for schema in schemas for arg in schema.arguments)
+    return isinstance(function, torch._ops.OpOverload) and function._schema.is_mutable
+
+
 def function_of(node: Node) -> type | None:
     """The autograd Function behind a graph node, or None for PyTorch's built-in ops."""
     return getattr(node, "_forward_cls", None)
@@ -132,20 +166,28 @@ version: Callable[[Tensor], int] = operator.attrgetter("_version")
 # The tensor that this one is a view of.
 base: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 
-# A copy that shares memory with the original until either is written to.
-lazy_clone: Callable[[Tensor], Tensor] = torch._lazy_clone
 
-# True from a `lazy_clone` until the next write to the memory, by whatever route.
-is_copy_on_write: Callable[[Tensor], bool] = _C._is_cow_tensor
+def past_its_hooks(x: Tensor) -> Tensor:
+    """`x`, as an op in place reads it. For a view, that gradient goes straight to the base, and no hook sees it."""
+    root = x._base
+    hooked = root is not None and x._backward_hooks and root.dtype is x.dtype and root.requires_grad
+    return root.as_strided(x.shape, x.stride(), x.storage_offset()) if root is not None and hooked else x
 
-# Where the storage starts. Unlike `data_ptr`, this does not count as a write. A tensor with no memory of its own gives
-# 0 or raises a RuntimeError.
-storage_address: Callable[[Tensor], int] = _C._data_address
+
+def clamp_passes_at_its_bound() -> bool:
+    """This depends on PyTorch's version. The node is called directly, because the engine would start its threads."""
+    with torch.inference_mode(False), torch.enable_grad():
+        x = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
+        return bool(x.clamp_min(0).grad_fn(torch.ones_like(x)))  # type: ignore[misc, operator]
 
 
 def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """Reshape a contiguous temporary. A Function that returned a true view could not be edited in place."""
     return torch.ops.aten._unsafe_view(tensor, shape)
+
+
+def has_onednn_linear() -> bool:
+    return torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -196,10 +238,10 @@ TENSOR_TABLES = ("_parameters", "_buffers")
 profiling: Callable[[], bool] = functools.partial(getattr, torch.autograd.profiler, "_is_profiler_enabled")
 
 # A context that torch.profiler shows under this name.
-profiler_range: Callable[[str], Any] = _C._profiler._RecordFunctionFast
+profiler_range: Callable[[str], Any] = _optional("_C._profiler._RecordFunctionFast")
 
 # `torch.empty_strided` on the CPU, without the dispatcher: (shape, strides, dtype), where the first two are tuples.
-empty_strided: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor] = _C._dynamo.guards._empty_strided_cpu
+empty_strided: Callable[..., Tensor] = _optional("_C._dynamo.guards._empty_strided_cpu")
 
 
 def output_padding(layer: Any, x: Tensor, output_size: Any) -> Any:
@@ -210,11 +252,25 @@ def output_padding(layer: Any, x: Tensor, output_size: Any) -> Any:
 
 storage_handle: Callable[[torch.UntypedStorage], int] = operator.attrgetter("_cdata")
 
+# The same for a tensor's storage, which Python then has still not seen.
+storage_handle_of: Callable[[Tensor], int] = _optional("_C._storage_address")
+
+_lazy_clone: Callable[[Tensor], Tensor] = _optional("_lazy_clone")
+
+
+def move_to_new_storage(tensor: Tensor) -> None:
+    """Give the tensor's memory to a storage that Python has not seen. Nothing else may refer to the old one."""
+    try:
+        tensor.data = _lazy_clone(tensor)
+    finally:
+        tensor.data_ptr()  # the last owner of shared memory takes it over, with no copy, and loses the mark
+
+
 # From a storage's handle: one for the Python object, and one for each tensor that lies in the storage.
-storage_users: Callable[[int], int] = _C._storage_Use_Count
+storage_users: Callable[[int], int] = _optional("_C._storage_Use_Count")
 
 # -1 outside a backward pass.
-backward_pass_number: Callable[[], int] = _C._current_graph_task_id
+backward_pass_number: Callable[[], int] = _optional("_C._current_graph_task_id")
 
 
 def call_after_backward(callback: Any) -> None:
@@ -225,13 +281,6 @@ def environment_reader(name: str) -> Callable[[], bytes | str | None]:
     """`os.environ.get` is slow for a name that is not set: it raises and catches two exceptions."""
     environment: Any = os.environ
     return functools.partial(environment._data.get, environment.encodekey(name))
-
-
-def borrowed(tensor: Tensor) -> Tensor:
-    """The same memory in a storage that neither owns it nor has a copy-on-write mark. It must not outlive `tensor`."""
-    size = tensor.untyped_storage().nbytes()
-    storage = _C._construct_storage_from_data_pointer(storage_address(tensor), tensor.device, size)
-    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def compiler_errors() -> tuple[type[Exception], ...]:

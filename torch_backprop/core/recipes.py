@@ -10,8 +10,9 @@ from torch import Tensor
 
 from torch_backprop.core import ledger, paths, private
 from torch_backprop.core.function import Context, Function
+from torch_backprop.core.interrupts import without_autocast, without_gradients
 from torch_backprop.core.layout import Layout, is_dense
-from torch_backprop.core.ledger import Contents, Ingredient, Recipe, View, view_of
+from torch_backprop.core.ledger import Contents, Ingredient, Recipe, Source, View, view_of
 
 # Residual chains would otherwise replay the whole network for each layer. Past this many ops the tensor is stored,
 # and later recipes start from it, so time stays linear in depth.
@@ -23,6 +24,10 @@ _COPY_RATIO = 16
 
 def write(op: type[Function], args: Sequence[Any], y: Tensor, known: Mapping[int, Contents | None]) -> None:
     """Note how to remake `y`. `known` has the arguments' contents by `id`, from before an in-place op changed them."""
+    if ledger.current.watch is None and not y.is_cpu:  # checking it would stall a GPU
+        return
+    if private.autocast_active() and torch.is_autocast_enabled(y.device.type):  # it will be off in a replay
+        return
     parts, small, depth = list(args), [], 1
     most = 1 if op.joins_inputs else max(y.numel() // _COPY_RATIO, 1)
     for slot, arg in enumerate(args):
@@ -33,7 +38,7 @@ def write(op: type[Function], args: Sequence[Any], y: Tensor, known: Mapping[int
             continue
         contents = known.get(id(arg))
         if contents is None and arg is not y and paths.plain(arg) and (op.joins_inputs or ledger.is_held(arg)):
-            contents = ledger.watch(arg)
+            contents = ledger.enter(arg)
         if contents is None:
             return
         parts[slot] = Ingredient(contents, view_of(arg))
@@ -41,7 +46,7 @@ def write(op: type[Function], args: Sequence[Any], y: Tensor, known: Mapping[int
             depth = max(depth, 1 + contents.recipe.depth)
     if depth > MAX_STEPS or not (paths.plain(y) and is_dense(y) and y.untyped_storage().nbytes() == y.nbytes):
         return
-    if output := ledger.watch(y):
+    if output := ledger.enter(y):
         for slot in small:
             parts[slot] = (args[slot].detach() if args[slot].requires_grad else args[slot]).clone()
         output.recipe = Recipe(op, parts, view_of(y), depth)
@@ -51,52 +56,72 @@ class Plan(NamedTuple):
     """A recipe bound to real memory, which it keeps alive."""
 
     view: View
-    source: Tensor | Recipe  # a snapshot, or a recipe whose ingredients are plans
+    source: Source | Recipe  # a recipe's ingredients are plans
     steps: int
     dtype: torch.dtype
+    watched: bool  # no write can have gone unnoticed since its first step ran
 
     def tensors(self) -> Iterator[Tensor]:
-        for part in self.source.args if isinstance(self.source, Recipe) else (self.source,):
+        for part in self.source.args if isinstance(self.source, Recipe) else (self.source.tensor,):
             if isinstance(part, Plan):
                 yield from part.tensors()
             elif isinstance(part, Tensor):
                 yield part
 
+    def is_whole_temporary(self) -> bool:
+        """May whoever runs it write over the result?"""
+        return isinstance(self.source, Recipe) and self.view == self.source.view
+
     def run(self) -> Tensor:
         if not isinstance(self.source, Recipe):
-            return self.source.as_strided(*self.view)
+            return self.source.read(self.view)
         for shortcut in shortcuts if self.steps > 1 else ():
             if (found := shortcut(self)) is not NotImplemented:
                 return found
-        whole = _run(self.source)
+        whole = _run(self.source, self.dtype)
         return whole if self.view == self.source.view else whole.as_strided(*self.view)
 
 
 shortcuts: list[Callable[[Plan], Tensor]] = []
 """Faster ways to run a plan of several steps, which may decline. The kernels add theirs."""
 
+checks: list[Callable[[Plan, Tensor], bool]] = []
+"""Likewise, faster ways to tell whether a plan gives a tensor's values."""
+
 
 def plan(tensor: Tensor, contents: Contents) -> Plan | None:
-    """How to remake `tensor` from memory that is held anyway, if that is possible in few enough steps."""
-    return _bind(Ingredient(contents, view_of(tensor)), MAX_STEPS, adopt=False) if contents.recipe else None
+    """How to remake `tensor` from memory that is held anyway, if that is possible in few enough steps.
+
+    Outside a watched forward pass, `.data` or NumPy may have changed anything on the way, so the plan is tried first.
+    """
+    bound = _bind(Ingredient(contents, view_of(tensor)), MAX_STEPS, adopt=False) if contents.recipe else None
+    if bound is None or not bound.steps:
+        return None
+    return bound if bound.watched or (tensor.is_cpu and _as_in_forward(bound, _gives, bound, tensor)) else None
+
+
+def _gives(bound: Plan, tensor: Tensor) -> bool:
+    for check in checks:
+        if (found := check(bound, tensor)) is not NotImplemented:
+            return found
+    return torch.equal(bound.run(), tensor)
 
 
 def _bind(ingredient: Ingredient, steps: int, adopt: bool) -> Plan | None:
     contents, view = ingredient
-    snapshot = contents.existing_snapshot()
-    if snapshot is None and (held := contents.held_tensor()) is not None:
-        snapshot = contents.snapshot(held)
-    if snapshot is not None:
-        return Plan(view, snapshot, 0, contents.dtype)
-    if contents.recipe and steps > 0 and (bound := _bind_recipe(contents.recipe, view, contents.dtype, steps)):
-        return bound
-    live = contents.live_tensor() if adopt else None
+    watched = contents.watch is not None and contents.watch is ledger.current.watch
+    source = contents.existing_source() or contents.source(contents.held_tensor())
+    if source is None and contents.recipe and steps > 0 and (recipe := _bind_recipe(contents.recipe, steps)):
+        plans = [arg for arg in recipe.args if type(arg) is Plan]
+        watched = watched and all(each.watched for each in plans)
+        return Plan(view, recipe, 1 + sum(each.steps for each in plans), contents.dtype, watched)
+    live = contents.live_tensor() if source is None and adopt and watched else None
     if live is not None and live.untyped_storage().nbytes() == live.nbytes:  # a slice would keep its whole base alive
-        return Plan(view, contents.snapshot(live), 0, contents.dtype)
-    return None
+        source = contents.source(live)
+    return None if source is None or not source.is_intact() else Plan(view, source, 0, contents.dtype, watched)
 
 
-def _bind_recipe(recipe: Recipe, view: View, dtype: torch.dtype, steps: int) -> Plan | None:
+def _bind_recipe(recipe: Recipe, steps: int) -> Recipe | None:
     args, used = list(recipe.args), 1
     for slot, arg in enumerate(args):
         if type(arg) is Ingredient:
@@ -104,18 +129,19 @@ def _bind_recipe(recipe: Recipe, view: View, dtype: torch.dtype, steps: int) -> 
             if bound is None:
                 return None
             args[slot], used = bound, used + bound.steps
-    return Plan(view, Recipe(recipe.op, args, recipe.view, recipe.depth), used, dtype)
+    return Recipe(recipe.op, args, recipe.view, recipe.depth)
 
 
-def _run(recipe: Recipe) -> Tensor:
+def _run(recipe: Recipe, dtype: torch.dtype) -> Tensor:
     args, first = list(recipe.args), recipe.args[0]
     plans = [(-arg.steps, slot) for slot, arg in enumerate(args) if type(arg) is Plan]
     for _, slot in sorted(plans):  # longest first, for the fewest live temporaries
         args[slot] = args[slot].run()
     ctx = Context((False,) * len(args))
-    if type(first) is Plan and first.steps and first.view == recipe.view:
+    if type(first) is Plan and first.is_whole_temporary() and first.view == recipe.view and first.dtype is dtype:
         ctx.destination = args[0]
-    y = recipe.op.forward(ctx, *args)
+    y = recipe.op.promised_forward(ctx, *args)
+    y = y if y.dtype is dtype else y.to(dtype)  # in place, the op rounded to its first argument's dtype
     if view_of(y) == recipe.view:
         return y
     if y.storage_offset() or not Layout(*recipe.view[:2]).matches(y):
@@ -123,8 +149,12 @@ def _run(recipe: Recipe) -> Tensor:
     return y.as_strided(*recipe.view)
 
 
+def _as_in_forward(bound: Plan, function: Callable[..., Any], *args: Any) -> Any:
+    """A Function's `forward` runs without gradients, and ours without autocast."""
+    if private.autocast_active():
+        return without_autocast(next(bound.tensors()).device.type, without_gradients, function, *args)
+    return without_gradients(function, *args) if torch.is_grad_enabled() else function(*args)
+
+
 def replay(bound: Plan) -> Tensor:
-    if not (torch.is_grad_enabled() or private.autocast_active()):
-        return bound.run()
-    with torch.no_grad(), torch.autocast(next(bound.tensors()).device.type, enabled=False):  # as in the first run
-        return bound.run()
+    return _as_in_forward(bound, bound.run)

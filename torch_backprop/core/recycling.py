@@ -5,17 +5,18 @@ nothing else refers to it. It keeps free ones only while the total stays near th
 the peak barely rises.
 """
 
-import contextlib
+import functools
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from torch_backprop.core import ledger, paths, private
+from torch_backprop.core.interrupts import with_attribute
 
 SMALLEST_BYTES = 4 << 20  # malloc reuses smaller buffers by itself
 _SLACK = 32
@@ -29,7 +30,7 @@ class Bin:
         self.storages: dict[int, UntypedStorage] = {}  # by handle, oldest first
         self.sizes: dict[int, int] = {}
         self.most = 0  # bytes in use at once
-        self.lent: set[int] = set()  # the addresses of buffers that autograd may add to
+        self.lent: dict[int, int] = {}  # by address, the versions of the buffers that autograd may add to
 
     def add(self, storage: UntypedStorage) -> None:
         setattr(storage, _OURS, True)
@@ -53,20 +54,29 @@ class Bin:
         else:
             spare.remove(chosen)
 
-        self.most = max(self.most, total - sum(map(sizes.__getitem__, spare)))
-        for handle in spare:
-            if total > self.most + self.most // _SLACK:
-                total -= self._drop(handle)
+        self._trim(spare, total)
         if chosen is None:
             return None
         found = self.storages[chosen]
         ledger.forget(found)
         vars(found).pop(_USED, None)
-        found.data_ptr()  # claims the right to write, so a snapshot that still shares the memory keeps its values
+        found.data_ptr()  # claims the right to write, so a lazy clone that still shares the memory keeps its values
         return found
 
-    def _is_free(self, handle: int) -> bool:
-        if private.storage_users(handle) > 1 or sys.getrefcount(self.storages[handle]) > 2:
+    def make_room(self, size: int) -> None:
+        """This many bytes are about to be taken for good, and perhaps not from the bin."""
+        self.most -= size
+        self._trim(list(filter(self._is_free, self.sizes)), sum(self.sizes.values()))
+
+    def _trim(self, spare: list[int], total: int) -> None:
+        self.most = max(self.most, total - sum(map(self.sizes.__getitem__, spare)))
+        for handle in spare:
+            if total > self.most + self.most // _SLACK:
+                total -= self._drop(handle)
+
+    def _is_free(self, handle: int, tensors: int = 0) -> bool:
+        """Does nothing see this storage, apart from so many tensors?"""
+        if private.storage_users(handle) > 1 + tensors or sys.getrefcount(self.storages[handle]) > 2 + tensors:
             return False
         storage = self.storages[handle]
         return storage.resizable() and not storage.is_shared() and storage.nbytes() == self.sizes[handle]
@@ -74,9 +84,17 @@ class Bin:
     def _drop(self, handle: int) -> int:
         """Let go of a free storage."""
         storage = self.storages[handle]
-        if hasattr(storage, RELEASE) and not ledger.has_snapshot(storage):
+        if hasattr(storage, RELEASE):
             getattr(storage, RELEASE)(storage.data_ptr(), self.sizes[handle])
         return self.remove(handle)
+
+    def hand_over(self, dy: Tensor) -> None:
+        """Let autograd add to this gradient in place. It refuses to for a storage that Python has seen."""
+        handle = private.storage_handle_of(dy)
+        if handle in self.sizes and self._is_free(handle, tensors=1):
+            self.remove(handle)
+            private.move_to_new_storage(dy)
+            self.lent[dy.data_ptr()] = private.version(dy)
 
     def empty(self) -> None:
         for handle in list(filter(self._is_free, self.sizes)):
@@ -93,17 +111,15 @@ class _Current(threading.local):
 _current = _Current()
 
 
-@contextlib.contextmanager
-def forward_pass() -> Iterator[None]:
-    before, _current.forward = _current.forward, Bin()
-    try:
-        yield
-        _current.forward.empty()
-    finally:
-        _current.forward = before
+def in_forward_pass(function: Callable[..., Any], *args: Any) -> Any:
+    result = with_attribute(_current, "forward", found := Bin(), function, *args)
+    found.empty()
+    return result
 
 
 def current_bin() -> Bin | None:
+    if private.MISSING:
+        return None
     task = private.backward_pass_number()
     if task < 0:
         return _current.forward
@@ -127,36 +143,40 @@ def offer(tensor: Tensor) -> None:
         found.add(storage)
 
 
-def _lent(dy: Any, copies: int) -> tuple[Any, ...]:
-    """Gradients with these values that autograd may add to in place, each once the others are gone.
-
-    It refuses to for a storage that Python has seen, as every recycled one is, and would fault in another.
-    """
+def hand_over(dy: Any) -> None:
+    """Other gradients will be added to this one. Unless that can be done in place, it faults in another buffer."""
     large = type(dy) is Tensor and paths.eager() and paths.plain(dy) and dy.nbytes >= SMALLEST_BYTES
-    found = current_bin() if large and not torch.is_grad_enabled() else None
-    if found is None or (handle := private.storage_handle(dy.untyped_storage())) not in found.sizes:
-        return (dy,) * copies
-    found.remove(handle)
-    found.lent.add(private.storage_address(dy))
-    return tuple([private.lazy_clone(dy) for _ in range(copies)])
+    if large and not torch.is_grad_enabled() and (found := current_bin()):
+        found.hand_over(dy)
 
 
-def apart(dy: Tensor) -> tuple[Tensor, ...]:
-    """One gradient for two inputs."""
-    return _lent(dy, 2)
+def note_uses(args: Sequence[Any], y: Any) -> None:
+    """`y` was computed from these. A parameter's gradient will outlast the pass, and that of a fork will be a sum."""
+    node = (y[0] if isinstance(y, tuple) else y).grad_fn
+    for slot, x in enumerate([arg for arg in args if isinstance(arg, Tensor)]):
+        if node is None or not (x.requires_grad and paths.plain(x) and x.nbytes >= SMALLEST_BYTES):
+            continue
+        if x.is_leaf:
+            node.register_prehook(functools.partial(_make_room, x.nbytes))
+        storage, version = x.untyped_storage(), private.version(x)
+        if x.is_leaf or getattr(storage, _USED, None) == version:
+            node.register_hook(functools.partial(_hand_over_gradient, slot))
+        else:
+            setattr(storage, _USED, version)
 
 
-def note_use(x: Tensor, y: Any) -> None:
-    """`y` was computed from `x`. If something else was too, autograd will add their gradients up."""
-    storage, version = x.untyped_storage(), private.version(x)
-    if getattr(storage, _USED, None) == version and type(y) is Tensor and y.grad_fn is not None:
-        y.grad_fn.register_hook(lambda gradients, _: (*_lent(gradients[0], 1), *gradients[1:]))
-    setattr(storage, _USED, version)
+def _make_room(size: int, _: Any) -> None:
+    if found := current_bin():
+        found.make_room(size)
+
+
+def _hand_over_gradient(slot: int, gradients: Sequence[Any], _: Any) -> None:
+    hand_over(gradients[slot])
 
 
 def reclaim(dy: Tensor) -> None:
-    """If this is a buffer that autograd was lent, and has since added to, it may be recycled again."""
-    found, address = current_bin(), private.storage_address(dy)
-    if found is not None and address in found.lent and not private.is_copy_on_write(dy):
-        found.lent.remove(address)
+    """If this is a buffer that autograd was handed, and has since added to, it may be recycled again."""
+    found, address = current_bin(), dy.data_ptr()
+    if found is not None and found.lent.get(address, version := private.version(dy)) != version:
+        del found.lent[address]
         found.add(dy.untyped_storage())

@@ -7,133 +7,91 @@ of PyTorch's own.
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import threading
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_backprop.core import ledger, paths, private, recipes, recycling
-from torch_backprop.core.function import Function
+from torch_backprop.core import ledger, paths, private, recipes, recycling, saving, writes
+from torch_backprop.core.function import Function, Kept, is_replayable
 from torch_backprop.core.variants import Alias, Copy, into
 
-
-class _Audit(threading.local):
-    entries: list[weakref.ref[Saved]] | None = None
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
-_audit = _Audit()
-
-
-@contextlib.contextmanager
-def audited() -> Iterator[list[weakref.ref[Saved]]]:
-    """Yields a list that grows by each tensor saved through replay's hooks, in this block and thread."""
-    before, _audit.entries = _audit.entries, []
-    try:
-        yield _audit.entries
-    finally:
-        _audit.entries = before
-
-
-class Saved:
-    """One tensor that autograd was asked to keep: the tensor itself, or a plan to remake it."""
-
-    __slots__ = ("__weakref__", "held", "plan", "tensor", "version")
-
-    def __init__(self, tensor: Tensor) -> None:
-        # An op's own output would form a cycle with its node. A leaf stays itself, so `.data = ...` is seen as usual.
-        self.tensor: Tensor | None = tensor if tensor.is_leaf else tensor.detach()
-        self.version = private.version(tensor)
-        self.plan: recipes.Plan | None = None
-        self.held = False
-        if _audit.entries is not None:
-            _audit.entries.append(weakref.ref(self))
-
-    def settle(self, least: int) -> None:
-        """Swap the tensor for its recipe if possible. If not, let other recipes know that it is held."""
-        tensor = self.tensor
-        if type(tensor) is not Tensor or tensor.numel() < least or not paths.plain(tensor):
-            return
-        contents = ledger.contents_of(tensor)
-        if contents and self.version == contents.version:
-            self.plan = recipes.plan(tensor, contents)
-        if self.plan and self.plan.steps:
-            self.tensor = None
-            return
-        self.plan, self.held, storage = None, True, tensor.untyped_storage()
-        ledger.hold(self, storage)
-        recycling.withdraw(storage)
-        if contents:
-            contents.recipe = None
-
-    def tensors(self) -> Iterator[Tensor]:
-        """The memory that this keeps alive."""
-        if self.plan:
-            yield from self.plan.tensors()
-        elif self.tensor is not None:
-            yield self.tensor
-
-    def unpack(self) -> Tensor:
-        if self.plan:
-            return recipes.replay(self.plan)
-        assert self.tensor is not None
-        if (version := private.version(self.tensor)) != self.version:  # hooks switch autograd's own check off
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an inplace operation: "
-                f"[{self.tensor.type()} {list(self.tensor.shape)}] is at version {version}; "
-                f"expected version {self.version} instead."
-            )
-        if self.held:
-            recycling.offer(self.tensor)
-        return self.tensor
-
-
-def _available() -> bool:
-    """Hooks that the user or checkpointing installed come first."""
-    return not private.watched() and private.saved_tensor_hooks_allowed() and not private.saved_tensor_hooks_installed()
-
-
-def apply(op: type[Function], args: Sequence[Any], call: Callable[..., Any]) -> Any:
+def apply(op: type[Function], args: Sequence[Any], call: Callable[..., Any], inplace: bool = False) -> Any:
     """`call(*args)`, where `call` applies `op` or an in-place form of it."""
-    least = paths.replay_threshold()
-    large = [arg for arg in args if type(arg) is Tensor and arg.numel() >= least]
-    if not (large and _available() and all(map(paths.plain, large))):
-        return call(*args)
+    least, ways = paths.replay_threshold(), op.kept_by_stock(*args) if op.kept_by_stock else ()
+    large = [arg for arg in args if type(arg) in _PLAIN and arg.numel() >= least]
+    if not ((large or ways) and saving.available() and all(map(paths.plain, large))):
+        if ways and private.saved_tensor_hooks_installed():  # they get what PyTorch's op would give them
+            args = [*map(_as_stock_keeps, args, ways), *args[len(ways) :]]
+        return _with_mask_watched(op, args, call(*args), inplace)
 
     known = {id(arg): contents for arg in large if (contents := ledger.contents_of(arg))}
-    y, saved = (call(*args), ()) if op.overwrites else _with_hooks(call, args)
-    for arg in large if known else ():
-        if id(arg) in known and arg is not y and not private.is_copy_on_write(arg):
-            ledger.mark(arg)  # a library asked for write access, but `forward` is pure
-    x = args[0]
-    if large[0] is x and y is not x and x.nbytes >= recycling.SMALLEST_BYTES and not x.is_leaf:
-        recycling.note_use(x, y)
-    return _settled(op, args, y, saved, known, least)
+    noise = _generator_state(large[0]) if large and op.replayable else None
+    saved: list[saving.Saved] = []
+    if op.overwrites:
+        y = _with_mask_watched(op, args, call(*args), inplace)
+    else:
+        kept = dict.fromkeys(map(id, args), Kept.ITSELF)
+        y, saved = saving.with_hooks(call, args, {}, kept | dict(zip(map(id, args), ways, strict=False)))
+    if large and not inplace:
+        recycling.note_uses(args, y)
+    pure = noise is not None and noise == _generator_state(large[0])
+    return _settled(op, args, y, saved, known if pure else None, least)
+
+
+def _as_stock_keeps(arg: Any, kept: Kept) -> Any:
+    if kept is Kept.ITSELF or not isinstance(arg, Tensor):
+        return arg
+    return Copy.apply(arg) if kept in saving.COPIES else arg.view_as(arg)
+
+
+def _generator_state(x: Tensor) -> bytes | int:
+    """A `forward` that draws from PyTorch's generator would draw something else in a replay."""
+    if x.is_cuda:
+        return torch.cuda.get_rng_state(x.device).numpy().tobytes()
+    return torch.default_generator.get_state().numpy().tobytes()
+
+
+def _with_mask_watched(op: type[Function], args: Sequence[Any], y: Any, inplace: bool) -> Any:
+    if op.stock_masks_by and ledger.current.watch is not None and not private.watched():
+        subject = {"input": args[0], "output": y}.get(op.stock_masks_by[inplace] or "")
+        if subject is not None and paths.plain(subject):
+            saving.Mask(op, args[1:], subject, y.grad_fn)
+    return y
 
 
 def apply_over(op: type[Function], args: Sequence[Any]) -> Any:
     """Apply in place an op that saves its input. That takes a copy of the input, unless it can be replayed."""
     x, call, least = args[0], functools.partial(into(op).apply, args[0]), paths.replay_threshold()
-    alone = op.replayable and type(x) is Tensor and not any(isinstance(arg, Tensor) for arg in args[1:])
-    contents = ledger.contents_of(x) if alone and _available() and paths.plain(x) else None
+    alone = is_replayable(op) and type(x) is Tensor and not any(isinstance(arg, Tensor) for arg in args[1:])
+    contents = ledger.contents_of(x) if alone and saving.available() and paths.plain(x) else None
     bound = recipes.plan(x, contents) if contents else None
-    if not (bound and bound.steps):
-        return apply(op, (apply(Copy, (x,), Copy.apply), *args[1:]), call)
-    args = Alias.apply(x), *args[1:]
-    y, saved = _with_hooks(call, args)
+    if not (contents and bound):
+        return apply(op, (apply(Copy, (x,), Copy.apply), *args[1:]), call, inplace=True)
+    args, noise = (Alias.apply(x), *args[1:]), _generator_state(x)
+    y, saved = saving.with_hooks(call, args, {}, {})
     for entry in saved:
-        if entry.tensor.untyped_storage() is x.untyped_storage() and entry.version == 0:  # the alias, and not `y`
-            entry.plan, entry.tensor = bound._replace(view=ledger.view_of(entry.tensor)), None
-    return _settled(op, args, y, [entry for entry in saved if not entry.plan], {id(args[0]): contents}, least)
+        if entry.tensor.untyped_storage() is x.untyped_storage() and entry.version == 0:  # type: ignore[union-attr]
+            entry.plan, entry.tensor = bound._replace(view=ledger.view_of(entry.tensor)), None  # type: ignore[arg-type]
+    known = {id(args[0]): contents} if noise == _generator_state(x) else None
+    return _settled(op, args, y, [entry for entry in saved if not entry.plan], known, least)
 
 
-def _settled(op: type[Function], args: Sequence[Any], y: Any, saved: Sequence[Any], known: Any, least: int) -> Any:
+def _settled(
+    op: type[Function],
+    args: Sequence[Any],
+    y: Any,
+    saved: Sequence[Any],
+    known: Mapping[int, ledger.Contents] | None,
+    least: int,
+) -> Any:
     """The inputs that this op holds make its recipe possible, and that recipe serves its own saved output too."""
-    replayable, output = op.replayable and y.numel() >= least, []
+    replayable, output = known is not None and is_replayable(op) and y.numel() >= least, []
     for entry in saved:
         if entry.tensor.numel() < least:
             continue
@@ -141,40 +99,27 @@ def _settled(op: type[Function], args: Sequence[Any], y: Any, saved: Sequence[An
             output.append(entry)
         else:
             entry.settle(least)
-    if replayable:
+    if replayable and known is not None:
         recipes.write(op, args, y, known)
     for entry in output:
         entry.settle(least)
+    for entry in saved:
+        entry.protect()
     return y
 
 
-def _with_hooks(call: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, Any]:
-    pending: list[Saved] = []
-
-    def pack(tensor: Tensor) -> Saved:
-        pending.append(Saved(tensor))
-        return pending[-1]
-
-    private.push_saved_tensor_hooks(pack, Saved.unpack)
-    try:
-        return call(*args), pending
-    finally:
-        private.pop_saved_tensor_hooks()
-        pending = []  # autograd keeps `pack` alive
-
-
 def call_stock(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Call one of PyTorch's own ops, and let it save recipes too."""
+    """Call one of PyTorch's own ops. In a watched forward pass, it may write, and it may save recipes too."""
+    if ledger.current.watch is None:
+        return function(*args, **kwargs)
+    edits, least = writes.announce(function, args, kwargs), paths.replay_threshold()
     for arg in args:
-        if type(arg) is Tensor and arg.requires_grad and paths.plain(arg) and ledger.contents_of(arg):
-            if torch.is_grad_enabled() and _available():
-                with torch.autograd.graph.saved_tensors_hooks(_pack_at_once, Saved.unpack):
-                    return function(*args, **kwargs)
-            break
+        if type(arg) is Tensor and arg.requires_grad and paths.plain(arg) and arg.numel() >= least:
+            if not (torch.is_grad_enabled() and saving.available()):
+                break
+            kept = {} if edits else dict.fromkeys(map(id, args), Kept.ITSELF)
+            y, saved = saving.with_hooks(function, args, kwargs, kept)
+            for entry in saved:
+                entry.settle(least)
+            return y
     return function(*args, **kwargs)
-
-
-def _pack_at_once(tensor: Tensor) -> Saved:
-    saved = Saved(tensor)
-    saved.settle(paths.replay_threshold())
-    return saved

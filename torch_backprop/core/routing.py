@@ -13,7 +13,8 @@ import torch.utils.checkpoint
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
-from torch_backprop.core import private, recycling, replay
+from torch_backprop.core import ledger, modes, paths, private, recycling, replay, writes
+from torch_backprop.core.interrupts import with_attribute
 
 
 class _Route(NamedTuple):
@@ -47,6 +48,10 @@ def is_routing() -> bool:
     return any(isinstance(mode, _Routing) for mode in private.function_modes())
 
 
+def is_innermost() -> bool:
+    return type(private.innermost_function_mode()) is _Routing
+
+
 def twin_for(function: Any, args: Any, kwargs: dict[str, Any]) -> Callable[..., Any] | None:
     """Our function for this call of one of PyTorch's, if we have one that takes these arguments."""
     if function not in _ROUTES:
@@ -65,7 +70,7 @@ class _Routing(TorchFunctionMode):
             twin = twin_for(function, args, kwargs)
             if twin is not None and not rerun_would_miss(_ROUTED_CODE):
                 return twin(*args, **kwargs)
-        elif getattr(function, "__name__", "") == "__get__":
+        elif getattr(function, "__name__", "") == "__get__" and function not in writes.ESCAPES:
             return function(*args, **kwargs)
         return replay.call_stock(function, args, kwargs)
 
@@ -105,10 +110,10 @@ def routed(owner: type[torch.nn.Module]) -> Callable[..., Any]:
 
     @functools.wraps(owner.forward)
     def forward(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or isinstance(private.innermost_function_mode(), _Routing):
+        if torch.compiler.is_compiling() or is_innermost():
             return owner.forward(self, *args, **kwargs)
-        with _Routing(), recycling.forward_pass():
-            return owner.forward(self, *args, **kwargs)
+        run = functools.partial(modes.under, _Routing(), owner.forward, (self, *args), kwargs)
+        return run() if is_routing() else recycling.in_forward_pass(_watched, run, (*args, *kwargs.values()))
 
     return forward
 
@@ -116,19 +121,24 @@ def routed(owner: type[torch.nn.Module]) -> Callable[..., Any]:
 _ROUTED_CODE = routed(torch.nn.Module).__code__
 
 
+def _watched(run: Callable[[], Any], inputs: tuple[Any, ...]) -> Any:
+    activations = [x for x in inputs if type(x) is Tensor and x.requires_grad and paths.plain(x)]
+    watch = ledger.Watch([x.untyped_storage() for x in activations])
+    result = with_attribute(ledger.current, "watch", watch, run)
+    watch.end()
+    return result
+
+
 def unrouted(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Call the function as it would run outside any converted model."""
-    if torch.compiler.is_compiling() or not isinstance(private.innermost_function_mode(), _Routing):
+    """Call the function as it would run outside any converted model. Replay does not see what it writes."""
+    if torch.compiler.is_compiling() or not is_innermost():
         return function(*args, **kwargs)
     return past_the_mode(function, args, kwargs)
 
 
 def past_the_mode(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call the function with the innermost mode set aside. A mode that is not ours gets to see the call."""
-    mode = private.pop_function_mode()
-    try:
-        if type(mode) is _Routing:
-            return function(*args, **kwargs)
-    finally:
-        private.push_function_mode(mode)
+    mode = private.innermost_function_mode()
+    if type(mode) is _Routing:
+        return modes.without_innermost(mode, function, args, kwargs)
     return handle_torch_function(function, (), *args, **kwargs)

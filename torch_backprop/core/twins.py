@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -10,8 +10,10 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.overrides import has_torch_function_unary
 
-from torch_backprop.core import private
+from torch_backprop.core import private, replay
+from torch_backprop.core.interrupts import without_autocast
 from torch_backprop.core.routing import past_the_mode, route
+from torch_backprop.core.scalars import EVERYDAY, Slots, as_plain, option_slots
 from torch_backprop.core.switch import Switch
 
 P = ParamSpec("P")
@@ -43,18 +45,18 @@ def twin(
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Declare a functional the twin of `stock`, whose signature it shares.
 
-    The functional sees only dense tensors, already cast for autocast. Argument number `lead` is floating-point and not
-    empty. It returns `NotImplemented` for arguments that it does not cover, and `stock` runs instead. That includes
-    invalid arguments, which therefore raise exactly what PyTorch raises.
+    The functional sees only dense tensors, already cast for autocast, and Python's own numbers. Argument number `lead`
+    is floating-point and not empty. It returns `NotImplemented` for arguments that it does not cover, and `stock` runs
+    instead. That includes invalid arguments, which therefore raise exactly what PyTorch raises.
 
     A functional that is composed of others passes `autocast=None`, which leaves autocast on for them.
     """
 
     def decorate(ours: Callable[P, R]) -> Callable[P, R]:
-        lead_name = ours.__code__.co_varnames[lead]
+        lead_name, options = ours.__code__.co_varnames[lead], option_slots(ours)
 
         @functools.wraps(ours)
-        def functional(*args: P.args, **kwargs: P.kwargs) -> R:
+        def functional(*args: Any, **kwargs: Any) -> R:
             compiling = is_compiling()
             if not compiling and has_torch_function_unary(None):
                 # Comes back here with the mode set aside, or `convert` would intercept the primitives too.
@@ -63,18 +65,18 @@ def twin(
             if not isinstance(x, Tensor):
                 x = x[0] if isinstance(x, (list, tuple)) and x and isinstance(x[0], Tensor) else None
             result: Any = NotImplemented
-            if (
-                x is not None
-                and x.dtype in _FLOATS
-                and _ordinary((*args, *kwargs.values()) if kwargs else args)
-                and x.numel() > 0
-                and (compiling or not stock_only.is_on)
-            ):
-                if autocast is not None and private.autocast_active():
-                    result = with_autocast(autocast, ours, x, *args, **kwargs)
+            if x is not None and x.dtype in _FLOATS and (compiling or not stock_only.is_on):
+                given = _prepared(enumerate(args), args, options, x)
+                named = _prepared(kwargs.items(), kwargs, options, x) if kwargs else kwargs
+                if given is None or named is None or x.numel() == 0:
+                    pass
+                elif autocast is not None and private.autocast_active():
+                    result = with_autocast(autocast, ours, x, *given, **named)
                 else:
-                    result = ours(*args, **kwargs)
-            return stock(*args, **kwargs) if result is NotImplemented else result
+                    result = ours(*given, **named)
+            if result is not NotImplemented:
+                return result
+            return stock(*args, **kwargs) if compiling else replay.call_stock(stock, args, kwargs)
 
         if "<locals>" in ours.__qualname__:  # one of a family, such as conv2d: pickle finds it by this name
             functional.__name__ = functional.__qualname__ = stock.__name__
@@ -85,23 +87,39 @@ def twin(
     return decorate
 
 
-def _ordinary(values: Any) -> bool:
-    """Sparse, nested, complex and subclassed tensors have rules of their own, which PyTorch knows."""
-    for value in values:
+def _prepared(items: Iterable[tuple[Any, Any]], values: Any, options: Slots, x: Tensor) -> Any:
+    """The arguments, or the items of one, with their numbers made plain. None if only PyTorch should see them."""
+    for slot, value in items:
         kind = type(value)
-        if value is None or kind is int or kind is float or kind is bool:
+        if value is None or kind is bool or kind is str:
             continue
-        if isinstance(value, Tensor):
-            if value.layout is not torch.strided or value.is_nested or value.is_complex():
-                return False
-            if kind is not Tensor and kind is not torch.nn.Parameter and _foreign(kind):
-                return False
-        elif isinstance(value, tuple):
-            if value and isinstance(value[0], Tensor) and not _ordinary(value):
-                return False
-        elif isinstance(value, torch.fx.Proxy) or (isinstance(value, list) and not _ordinary(value)):
-            return False
-    return True
+        if (kind is int or kind is float) and (is_compiling() or -EVERYDAY <= value <= EVERYDAY):
+            continue
+        if isinstance(value, (tuple, list)):
+            plain = _prepared(enumerate(value), value, frozenset(), x)
+            plain = NotImplemented if plain is None else plain
+        elif not _ordinary(value):
+            return None
+        elif slot in options or not isinstance(value, Tensor):
+            plain = as_plain(value, slot in options, x.dtype)
+        else:
+            continue
+        if plain is NotImplemented:
+            return None
+        if plain is not value:
+            values = dict(values) if isinstance(values, dict) else list(values)
+            values[slot] = plain
+    return values
+
+
+def _ordinary(value: Any) -> bool:
+    """Sparse, nested, complex and subclassed tensors have rules of their own, which PyTorch knows."""
+    if not isinstance(value, Tensor):
+        return not isinstance(value, torch.fx.Proxy)
+    if value.layout is not torch.strided or value.is_nested or value.is_complex():
+        return False
+    kind = type(value)
+    return kind is Tensor or kind is torch.nn.Parameter or not _foreign(kind)
 
 
 def _foreign(kind: type[Tensor]) -> bool:
@@ -127,8 +145,11 @@ def with_autocast(policy: Autocast, function: Callable[..., Any], x: Tensor, /, 
         eligible = isinstance(value, Tensor) and value.is_floating_point() and value.dtype is not torch.float64
         return value.to(dtype) if eligible and action != "keep" else value
 
-    with torch.autocast(device, enabled=False):
-        return function(*[cast(arg) for arg in args], **{name: cast(arg) for name, arg in kwargs.items()})
+    given, named = [cast(arg) for arg in args], {name: cast(arg) for name, arg in kwargs.items()}
+    if not is_compiling() and not private.tracer_active():
+        return without_autocast(device, functools.partial(function, *given, **named))
+    with torch.autocast(device, enabled=False):  # the form that tracers know
+        return function(*given, **named)
 
 
 def twin_of(function: Callable[..., Any]) -> Callable[..., Any]:

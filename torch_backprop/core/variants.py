@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_backprop.core import ledger
 from torch_backprop.core.function import Context, Function, destination
 
 HALF = (torch.float16, torch.bfloat16)
@@ -24,9 +25,9 @@ def as_tuple(values: Any) -> tuple[Any, ...]:
     return values if isinstance(values, tuple) else (values,)
 
 
-def _subclass(op: type[Function], **members: Any) -> type[Function]:
+def subclass(op: type[Function], **members: Any) -> type[Function]:
     """Keeps the op's name, which autograd shows as `grad_fn`."""
-    return type(op.__name__, (op,), {"__module__": op.__module__, **members})
+    return type(op.__name__, (op,), {"__module__": op.__module__, "wraps": op, **members})
 
 
 def _keep(ctx: Context, inner: Context, tensors: Sequence[Tensor | None]) -> None:
@@ -58,10 +59,11 @@ def widened(op: type[Function]) -> type[Function]:
         inner = _recall(ctx, tuple(map(widen, ctx.saved_tensors)))
         return op.backward(inner, *map(widen, dy))  # autograd casts each gradient to its input's dtype
 
-    return _subclass(op, forward=staticmethod(forward), backward=staticmethod(backward))
+    return subclass(op, forward=staticmethod(forward), backward=staticmethod(backward))
 
 
 def _write_over(x: Tensor, op: type[Function], ctx: Context, args: tuple[Any, ...]) -> Tensor:
+    ledger.before_write(x.untyped_storage())
     ctx.destination = x
     try:
         y = op.forward(ctx, *args)
@@ -77,7 +79,7 @@ def _write_over(x: Tensor, op: type[Function], ctx: Context, args: tuple[Any, ..
 @functools.cache
 def in_place(op: type[Function]) -> type[Function]:
     """Writes the result over the first input."""
-    return _subclass(op, forward=staticmethod(lambda ctx, *args: _write_over(args[0], op, ctx, args)))
+    return subclass(op, forward=staticmethod(lambda ctx, *args: _write_over(args[0], op, ctx, args)))
 
 
 @functools.cache
@@ -94,7 +96,7 @@ def into(op: type[Function]) -> type[Function]:
     def backward(ctx: Context, dy: Tensor) -> Any:
         return None, *as_tuple(op.backward(_recall(ctx, ctx.saved_tensors), dy))
 
-    return _subclass(op, forward=staticmethod(forward), backward=staticmethod(backward))
+    return subclass(op, forward=staticmethod(forward), backward=staticmethod(backward))
 
 
 class Copy(Function):

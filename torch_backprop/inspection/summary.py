@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from torch_backprop.core import Function, private, replay
+from torch_backprop.core import Function, private, routing, saving
 from torch_backprop.core.twins import stock_only
 from torch_backprop.inspection.graph import is_plumbing, new_nodes, op_names
 from torch_backprop.inspection.isolation import isolated, tensors_in
@@ -84,7 +84,7 @@ class _Survey:
     names: dict[nn.Module, str]
     counted: set[int]
     hooked: list[Any]  # what replay has saved since the last row
-    alive: list[Tensor] = field(default_factory=list)
+    alive: list[torch.UntypedStorage] = field(default_factory=list)
     rows: dict[tuple[str, int], Row] = field(default_factory=dict)
     seen: set[Node] = field(default_factory=set)
     running: list[nn.Module] = field(default_factory=list)
@@ -111,27 +111,23 @@ class _Survey:
             owners = {_owner(node) for node in working}
             backward = owners.pop() if len(owners) == 1 else "mixed" if owners else "view" if nodes else "none"
             shape = tuple(tensors[0].shape) if tensors and not tensors[0].is_nested else None
-            self.rows[name, event] = Row(name, kind, shape, backward, self._newly_held(nodes))
+            self.rows[name, event] = Row(name, kind, shape, backward, routing.unrouted(self._newly_held, nodes))
 
     def _newly_held(self, nodes: list[Node]) -> int:
         tensors = [tensor for node in nodes for tensor in private.stored_tensors(node)]
         tensors += [tensor for entry in self.hooked if (saved := entry()) for tensor in saved.tensors()]
         self.hooked.clear()
-        sizes = {
-            address: tensor.untyped_storage().nbytes()
-            for tensor in tensors
-            if (address := _address(tensor)) is not None
-        }
-        held = sum(size for address, size in sizes.items() if address not in self.counted)
-        self.counted.update(sizes)
-        self.alive += tensors  # or a later tensor could get a counted address
+        storages = {address: each.untyped_storage() for each in tensors if (address := _address(each)) is not None}
+        held = sum(storage.nbytes() for address, storage in storages.items() if address not in self.counted)
+        self.counted.update(storages)
+        self.alive += storages.values()  # or a later tensor could get a counted address
         return held
 
 
 def _address(tensor: Tensor) -> int | None:
     if tensor.layout is not torch.strided or not private.has_own_memory(tensor):
         return None
-    return id(tensor.untyped_storage()) if tensor.is_meta else private.storage_address(tensor)
+    return private.storage_handle(tensor.untyped_storage())
 
 
 def _owner(node: Node) -> str:
@@ -147,7 +143,7 @@ def _survey(model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any])
     ):
         given = list(itertools.chain(model.parameters(), model.buffers(), tensors_in((inputs, keywords))))
         names = {module: name for name, module in model.named_modules()}
-        survey = _Survey(names, {_address(tensor) or 0 for tensor in given}, hooks.enter_context(replay.audited()))
+        survey = _Survey(names, {_address(tensor) or 0 for tensor in given}, hooks.enter_context(saving.audited()))
         survey.seen.update(tensor.grad_fn for tensor in given if tensor.grad_fn is not None)
         for module in survey.names:
             hooks.enter_context(module.register_forward_pre_hook(survey.enter, prepend=True, with_kwargs=True))

@@ -4,8 +4,9 @@ This module holds only the decorators that formulas wear, and bit packing. Numba
 """
 
 from torch_backprop.kernels.bits import pack, unpack
-from torch_backprop.kernels.formulas import Positions, pointwise
+from torch_backprop.kernels.formulas import pointwise
 from torch_backprop.kernels.fusion import fusible
 from torch_backprop.kernels.registry import accelerated
+from torch_backprop.kernels.written import Positions
 
 __all__ = ["Positions", "accelerated", "fusible", "pack", "pointwise", "unpack"]

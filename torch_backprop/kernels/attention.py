@@ -11,7 +11,15 @@ from torch_backprop.core.layout import layout_like, ordered_layout
 from torch_backprop.kernels import memory, simd
 from torch_backprop.kernels.compiler import Vectorised
 from torch_backprop.kernels.encoding import Scratch
-from torch_backprop.kernels.microkernel import Matrix, copy_rows, multiply, pack, packed_size, scratch_matrix
+from torch_backprop.kernels.microkernel import (
+    Matrix,
+    copy_rows,
+    multiply,
+    pack,
+    packed_size,
+    scratch_matrix,
+    transposed,
+)
 from torch_backprop.kernels.runtime import Kernel, parts_for, share
 from torch_backprop.kernels.simd import LANES, Array, device_function, inlined, load, store, where
 from torch_backprop.kernels.vector_math import exp
@@ -55,11 +63,6 @@ def _matrix(heads: Heads, shape: Shape, head: int, row: int) -> Matrix:
         + head % inner * heads.steps[2]
     )
     return Matrix(heads.data, start + row * heads.row_step, heads.row_step, 1)
-
-
-@inlined
-def _transposed(matrix: Matrix) -> Matrix:
-    return Matrix(matrix.data, matrix.start, matrix.column_step, matrix.row_step)
 
 
 @device_function
@@ -112,7 +115,7 @@ def _kernels(noise: Any) -> tuple[Kernel, Kernel]:
         out: Matrix,
     ) -> None:
         for head in range(*share(shape.batch[0] * shape.batch[1] * shape.batch[2], part, parts)):
-            k_t = pack(_transposed(_matrix(k, shape, head, 0)), shape.key_width, shape.keys, keys_across)
+            k_t = pack(transposed(_matrix(k, shape, head, 0)), shape.key_width, shape.keys, keys_across)
             values = pack(_matrix(v, shape, head, 0), shape.keys, shape.value_width, values_down)
             for top in range(0, shape.queries, _QUERIES):
                 rows = min(_QUERIES, shape.queries - top)
@@ -150,8 +153,8 @@ def _kernels(noise: Any) -> tuple[Kernel, Kernel]:
     ) -> None:
         (dy, q, k, v), (dq, dk, dv) = inputs, gradients
         for head in range(*share(shape.batch[0] * shape.batch[1] * shape.batch[2], part, parts)):
-            k_t = pack(_transposed(_matrix(k, shape, head, 0)), shape.key_width, shape.keys, rooms[0])
-            v_t = pack(_transposed(_matrix(v, shape, head, 0)), shape.value_width, shape.keys, rooms[1])
+            k_t = pack(transposed(_matrix(k, shape, head, 0)), shape.key_width, shape.keys, rooms[0])
+            v_t = pack(transposed(_matrix(v, shape, head, 0)), shape.value_width, shape.keys, rooms[1])
             keys_down = pack(_matrix(k, shape, head, 0), shape.keys, shape.key_width, rooms[2])
             for at in range(0, len(dk_sum.data), LANES):
                 store(dk_sum.data, at, LANES, 0.0)
@@ -192,7 +195,7 @@ def _kernels(noise: Any) -> tuple[Kernel, Kernel]:
                 multiply(dscores, keys_down, out, rows, keys, shape.key_width, False)
                 copy_rows(out, _matrix(dq, shape, head, top), rows, shape.key_width, shape.scale)
                 multiply(
-                    _transposed(dscores),
+                    transposed(dscores),
                     pack(queries, rows, shape.key_width, rooms[3]),
                     dk_sum,
                     keys,
@@ -201,7 +204,7 @@ def _kernels(noise: Any) -> tuple[Kernel, Kernel]:
                     True,
                 )
                 multiply(
-                    _transposed(weights),
+                    transposed(weights),
                     pack(dy_rows, rows, shape.value_width, rooms[3]),
                     dv_sum,
                     keys,
@@ -243,8 +246,13 @@ def _setup(
     return parts_for(heads, heads * shape.queries * shape.keys), _heads(mask, options.batch), shape, dropout
 
 
+def _suits(k: Tensor, mask: Tensor | None, options: Any) -> bool:
+    """A mask with one entry for all the keys would have to be written out in full."""
+    return len(options.batch) <= 3 and (mask is None or mask.shape[-1] == k.shape[-2])
+
+
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, key1: Any, key2: Any, options: Any) -> Tensor:
-    if len(options.batch) > 3:
+    if not _suits(k, mask, options):
         return NotImplemented
     parts, mask_heads, shape, dropout = _setup(q, k, v, mask, key1, key2, options)
     y_shape = (*options.batch, shape.queries, shape.value_width)
@@ -259,7 +267,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, key1: Any, key2
 def attend_backward(
     dy: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Any, key1: Any, key2: Any, options: Any, needs: Any
 ) -> Any:
-    if len(options.batch) > 3 or needs[3]:
+    if needs[3] or not _suits(k, mask, options):
         return NotImplemented
     parts, mask_heads, shape, dropout = _setup(q, k, v, mask, key1, key2, options)
     gradients, widest = (

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch_backprop.core import paths
 from torch_backprop.core.layout import Layout
 from torch_backprop.core.recipes import Plan
-from torch_backprop.kernels import elementwise, memory, simd
-from torch_backprop.kernels.chains import Step, Unchainable
+from torch_backprop.kernels import elementwise, failures, memory, simd
+from torch_backprop.kernels.chains import Step
 from torch_backprop.kernels.elementwise_loops import MOVING
-from torch_backprop.kernels.encoding import CALL_WORDS, Scratch, address
+from torch_backprop.kernels.encoding import CALL_WORDS, Scratch
 from torch_backprop.kernels.runtime import Kernel, ceil_div, parts_for, run_part, share
 from torch_backprop.kernels.simd import LANES, Array
 
@@ -21,18 +21,16 @@ _BLOCK = 4096  # elements
 _SLOT = 4 * _BLOCK + 5 * 64  # bytes for a block of one intermediate; the excess spreads them over the cache
 
 
-def step_for(formula: Callable[..., Any], args: tuple[Any, ...], layout: Layout, dtype: torch.dtype) -> Step:
+def step_for(formula: Callable[..., Any], args: tuple[Any, ...], layout: Layout, dtype: torch.dtype) -> Step | None:
     signatures, words = [], []
     for arg in args:
         if type(arg) in (Step, Plan):
             signatures.append((MOVING, layout.shape, layout.strides, dtype))
             words.append(0)
         elif not elementwise.describe((arg,), signatures, words):
-            raise Unchainable
+            return None
     plan = elementwise.plan_for(formula, signatures, None, paths.eager_policy())
-    if plan is None or plan.copies or 0 in plan.masks or plan.layout != layout:
-        raise Unchainable
-    return Step(plan, args, words)
+    return None if plan is None or plan.copies or plan.layout != layout else Step(plan, args, words)
 
 
 @Kernel
@@ -66,8 +64,8 @@ def run(last: Step, layout: Layout, dtype: torch.dtype) -> Tensor:
     steps, bits = list(_in_order(last, {}).values()), 8 * dtype.itemsize
     plans = {id(arg): arg for step in steps for arg in step.args if type(arg) is Plan}
     inputs = {key: plan.run() for key, plan in plans.items()}
-    spare = (inputs[key] for key, plan in plans.items() if plan.steps and plan.view == plan.source.view)
-    y = next(spare, None)
+    spare = (inputs[key] for key, plan in plans.items() if plan.is_whole_temporary())
+    y = last.plan.results[0]() if 0 in last.plan.masks else next(spare, None)
     y = memory.empty(layout, dtype) if y is None else y
     output, last_reader = y.data_ptr(), {id(arg): step for step in steps for arg in step.args}
 
@@ -78,7 +76,7 @@ def run(last: Step, layout: Layout, dtype: torch.dtype) -> Tensor:
         blanks = [(word, 0) for word in step.words]
         for place, arg in enumerate(step.args):
             if type(arg) in (Step, Plan):
-                blanks[place] = (slots[id(arg)] * _SLOT, bits) if type(arg) is Step else (address(inputs[id(arg)]), 0)
+                blanks[place] = (slots[id(arg)] * _SLOT, bits) if type(arg) is Step else (inputs[id(arg)].data_ptr(), 0)
         free += {slots[id(arg)] for arg in step.args if type(arg) is Step and last_reader[id(arg)] is step}
         slots[id(step)] = free.pop()
         blanks.append((output, 0) if step is last else (slots[id(step)] * _SLOT, bits))
@@ -87,6 +85,9 @@ def run(last: Step, layout: Layout, dtype: torch.dtype) -> Tensor:
 
     vectors = math.ceil(layout.elements / LANES)
     scratch = Scratch(CALL_WORDS + len(table), torch.int64), Scratch((len(steps) + 1) * _SLOT, torch.uint8)
-    if not _run(parts_for(vectors, layout.elements), torch.tensor(table, device="cpu"), vectors, *scratch):
-        raise RuntimeError("a kernel raised an exception in a replay")
-    return y
+    try:
+        finished = _run(parts_for(vectors, layout.elements), torch.tensor(table, device="cpu"), vectors, *scratch)
+    except Exception as error:
+        failures.report(error, "replay")
+        return NotImplemented
+    return y if finished else NotImplemented

@@ -18,6 +18,7 @@ from torch_backprop.core import paths, recipes
 from torch_backprop.core.function import Context
 from torch_backprop.core.layout import Layout
 from torch_backprop.core.recipes import Plan, Recipe
+from torch_backprop.kernels import failures
 
 _FEWEST_ELEMENTS = 1 << 21  # smaller intermediates stay in the cache anyway
 _DTYPES = (torch.float32, torch.bfloat16)
@@ -74,14 +75,19 @@ def _stand_in(source: Step | Plan | None, like: Plan) -> StandIn:
     return made
 
 
+def _step(formula: Callable[..., Any], sources: tuple[Any, ...], like: Plan) -> Step:
+    loops = failures.loaded("chain_loops")
+    step = loops and loops.step_for(formula, sources, Layout(*like.view[:2]), like.dtype)
+    if step is None:
+        raise Unchainable
+    return step
+
+
 def note(formula: Callable[..., Any], args: tuple[Any, ...], out: Tensor | None = None) -> Any:
     """Stand-ins for the results of `formula(*args)`, where the first argument is one."""
-    from torch_backprop.kernels import chain_loops
-
-    if out is not None:
-        raise Unchainable
     like, sources = args[0].like, tuple([arg.source if type(arg) is StandIn else arg for arg in args])
-    step = chain_loops.step_for(formula, sources, Layout(*like.view[:2]), like.dtype)
+    if out is not None or 0 in (step := _step(formula, sources, like)).plan.masks:
+        raise Unchainable
     results = [_stand_in(None if slot else step, like) for slot in range(len(step.plan.results))]
     return results[0] if len(results) == 1 else tuple(results)
 
@@ -106,23 +112,42 @@ def _traced(plan: Plan) -> Step | Plan:
         for arg in recipe.args
     ]
     try:
-        y = recipe.op.forward(Context((False,) * len(args)), *args)
+        y = recipe.op.promised_forward(Context((False,) * len(args)), *args)
     except Unchainable:
         return plan
     return y.source if type(y) is StandIn and y.source is not None else plan
 
 
-def run(plan: Plan) -> Tensor:
+def _is_worthwhile(plan: Plan, fewest: int) -> bool:
     policy = paths.eager_policy()
-    worthwhile = policy == "always" or (policy == "auto" and math.prod(plan.view[0]) >= _FEWEST_ELEMENTS)
-    if not (worthwhile and plan.dtype in _DTYPES and next(plan.tensors()).is_cpu):
-        return NotImplemented
-    last = _traced(plan)
-    if not (type(last) is Step and any(type(arg) is Step for arg in last.args)):
-        return NotImplemented
-    from torch_backprop.kernels import chain_loops
+    large = policy == "always" or (policy == "auto" and math.prod(plan.view[0]) >= fewest)
+    return large and plan.dtype in _DTYPES and next(plan.tensors()).is_cpu
 
-    return chain_loops.run(last, Layout(*plan.view[:2]), plan.dtype)
+
+def _launched(last: Step, plan: Plan) -> Tensor:
+    return failures.loaded("chain_loops").run(last, Layout(*plan.view[:2]), plan.dtype)
+
+
+def run(plan: Plan) -> Tensor:
+    last = _traced(plan) if _is_worthwhile(plan, _FEWEST_ELEMENTS) else plan
+    chained = type(last) is Step and any(type(arg) is Step for arg in last.args)
+    return _launched(last, plan) if chained else NotImplemented  # type: ignore[arg-type]
+
+
+def _differs(a: Tensor, b: Tensor) -> Tensor:
+    return a != b
+
+
+def gives(plan: Plan, tensor: Tensor) -> bool:
+    """Compares each block as it is replayed, which writes next to nothing."""
+    last = _traced(plan) if _is_worthwhile(plan, _FEWEST_ELEMENTS // 8) else plan
+    try:
+        check = _step(_differs, (last, tensor), plan) if type(last) is Step else None
+    except Unchainable:
+        return NotImplemented
+    differences = NotImplemented if check is None else _launched(check, plan)
+    return NotImplemented if differences is NotImplemented else not differences.any()
 
 
 recipes.shortcuts.append(run)
+recipes.checks.append(gives)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_backprop.core import paths
-from torch_backprop.core.layout import joint_format
+from torch_backprop.core.layout import joint_format, memory_format
 from torch_backprop.kernels import depthwise, pixelwise, planar, simd, winograd
 from torch_backprop.kernels.images import Images, fresh, images
 from torch_backprop.kernels.recording import repeatable
@@ -31,6 +31,11 @@ def _method(x: Tensor, weight_shape: Any, y_shape: Any, geometry: Any, form: tor
     return planar if form == torch.contiguous_format and light and not half else None
 
 
+def _gives_channels_last_lines(weight: Tensor) -> bool:
+    """PyTorch convolves lines as images of one row, so such a weight decides the result's strides."""
+    return weight.dim() == 3 and memory_format(weight.unsqueeze(2)) == torch.channels_last
+
+
 def _operand(tensor: Tensor, method: Any) -> Images:
     batch = images(tensor)
     return images(tensor.contiguous()) if method is planar and batch.pixel_step != 1 else batch
@@ -44,7 +49,7 @@ def _bias(bias: Tensor | None, x: Tensor) -> Tensor:
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Any) -> Tensor:
     shape, form = geometry.output_shape(x.shape, weight.shape), joint_format(x, weight)
     method = _method(x, weight.shape, shape, geometry, form)
-    if method is None:
+    if method is None or _gives_channels_last_lines(weight):
         return NotImplemented
     return method.convolve(_operand(x, method), weight, _bias(bias, x), geometry, fresh(shape, form, x.dtype))
 
@@ -53,7 +58,7 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Any) -> T
 def convolve_transposed(dy: Tensor, weight: Tensor, bias: Tensor | None, shape: Any, geometry: Any) -> Tensor:
     form = joint_format(dy, weight)
     method = _method(dy, weight.shape, dy.shape, geometry, form)
-    if method is None:
+    if method is None or _gives_channels_last_lines(weight):
         return NotImplemented
     return method.convolve_transposed(
         _operand(dy, method), weight, _bias(bias, dy), geometry, fresh(shape, form, dy.dtype)

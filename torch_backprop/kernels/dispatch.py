@@ -1,6 +1,5 @@
 """Deciding whether a hand-written kernel takes a call: once for each combination of shapes, strides and options."""
 
-import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_backprop.core.paths import kernel_address
-from torch_backprop.kernels import memory, recording
+from torch_backprop.kernels import failures, memory, recording
 from torch_backprop.kernels.recording import Recording
 
 _REMEMBERED = 1024
@@ -44,13 +43,18 @@ class Dispatcher:
             return NotImplemented
         if type(decision) is Recording:
             return decision.run(addresses)
-        if decision is None:
-            return self._decide(key, args, 1 if policy == "always" else self._least)
-        return self._kernel()(*args)
+        try:
+            if decision is None:
+                return self._decide(key, args, 1 if policy == "always" else self._least)
+            return self._kernel()(*args)
+        except Exception as error:
+            self._decisions[key] = _DECLINED
+            failures.report(error, self._path.partition(".")[2])
+            return NotImplemented
 
     def _kernel(self) -> Callable[..., Any]:
         module, name = self._path.split(".")
-        return getattr(importlib.import_module(f"{__package__}.{module}"), name)
+        return getattr(failures.loaded(module), name, _decline)
 
     def _decide(self, key: Any, args: tuple[Any, ...], least: int) -> Any:
         if len(self._decisions) >= _REMEMBERED:
@@ -69,9 +73,8 @@ class Dispatcher:
         self._writes = recording.REPEATABLE[kernel]
         for slot in self._writes:
             _claim(args[slot])
-        with recording.taping() as tape:
-            result = kernel(*args)
-        if not (tape.declined or recording.overlap(tensors)):  # neither says anything about the next call
+        result = (tape := recording.Tape()).record(kernel, *args)
+        if not tape.declined and len(set(map(id, tensors))) == len(tensors):  # else the next call may be different
             found = (
                 _DECLINED
                 if result is NotImplemented
@@ -81,8 +84,11 @@ class Dispatcher:
         return result
 
 
+def _decline(*_: Any) -> Any:
+    return NotImplemented
+
+
 def _claim(tensor: Tensor | None) -> None:
     """Tell PyTorch that a kernel will write to this tensor."""
     if tensor is not None and kernel_address(tensor):
-        tensor.data_ptr()
         torch.autograd.graph.increment_version(tensor)

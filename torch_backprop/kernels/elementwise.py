@@ -2,12 +2,10 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from numba.core.errors import NumbaError
 from torch import Tensor
 
 from torch_backprop.core import recycling
@@ -15,7 +13,7 @@ from torch_backprop.core.layout import Layout, dense_layout
 from torch_backprop.core.packing import Packed, padded_count
 from torch_backprop.core.paths import kernel_address
 from torch_backprop.core.variants import as_tuple
-from torch_backprop.kernels import memory
+from torch_backprop.kernels import failures, memory
 from torch_backprop.kernels.arrangement import Operand, arrange, dense_like
 from torch_backprop.kernels.compiler import Vectorised
 from torch_backprop.kernels.elementwise_loops import (
@@ -30,16 +28,16 @@ from torch_backprop.kernels.elementwise_loops import (
     loops,
 )
 from torch_backprop.kernels.encoding import Buffer, Number, float_word
-from torch_backprop.kernels.formulas import Positions
 from torch_backprop.kernels.runtime import Kernel, Launch, parts_for
 from torch_backprop.kernels.simd import LANES
 from torch_backprop.kernels.totals import add_rows
+from torch_backprop.kernels.written import Positions
 
 _FLOATS = (torch.float32, torch.bfloat16)
 
 # What a plan depends on in each argument: (its kind, shape, strides, dtype).
 Signature = tuple[str, Any, Any, Any]
-_NUMBERS = {kind: (INTEGER if kind is not float else FLOAT, (), (), None) for kind in (bool, int, float)}
+_FLOAT, _INTEGER = (FLOAT, (), (), None), (INTEGER, (), (), None)
 
 
 class Plan(NamedTuple):
@@ -54,12 +52,17 @@ class Plan(NamedTuple):
 
 
 def describe(args: tuple[Any, ...], signatures: list[Signature], words: list[int]) -> bool:
-    """Append each argument's signature, and its address or value. False if no kernel can read one."""
+    """Append each argument's signature, and its address or value. False if no kernel can read one.
+
+    A number is a float, as it is beside a float tensor in PyTorch. Only a hash of `Positions` takes integers, which
+    wrap at 32 bits.
+    """
     for arg in args:
         kind: Any = type(arg)
-        if kind in _NUMBERS:
-            signatures.append(_NUMBERS[kind])
-            words.append(float_word(arg) if kind is float else arg)
+        if kind is float or kind is int or kind is bool:
+            hashed = kind is int and type(args[0]) is Positions
+            signatures.append(_INTEGER if hashed else _FLOAT)
+            words.append(arg if hashed else float_word(arg))
         elif kind is Packed:
             signatures.append((BITS, arg.layout.shape, arg.layout.strides, arg.bits))
             words.append(arg.data.data_ptr())
@@ -73,18 +76,16 @@ def describe(args: tuple[Any, ...], signatures: list[Signature], words: list[int
 
 def plan_for(formula: Callable[..., Any], signatures: list[Signature], reduction: Any, policy: str) -> Plan | None:
     key = formula, tuple(signatures), reduction, torch.get_num_threads(), policy
-    plan = _plan(*key)
+    plan = _plan_if_it_compiles(*key)
     if plan is None or plan.source.is_current():
         return plan
-    _plan.cache_clear()
+    _plan_if_it_compiles.cache_clear()
     _kernel.cache_clear()
-    return _plan(*key)
+    return _plan_if_it_compiles(*key)
 
 
 def run(formula: Callable[..., Any], args: tuple[Any, ...], reduction: Any, out: Tensor | None, policy: str) -> Any:
     """The formula's results, or with a `reduction` of (dims, keepdim, divisor), their sums."""
-    if out is not None:
-        out.data_ptr()  # a write may move shared memory, so claim it before taking any address
     signatures: list[Signature] = []
     words: list[int] = []
     plan = plan_for(formula, signatures, reduction, policy) if describe(args, signatures, words) else None
@@ -142,10 +143,15 @@ def _kernel(formula: Callable[..., Any], loop: str, kinds: str) -> tuple[Vectori
     )
 
 
-_uncompilable: set[Callable[..., Any]] = set()
-
-
 @functools.lru_cache(maxsize=4096)
+def _plan_if_it_compiles(formula: Callable[..., Any], *key: Any) -> Plan | None:
+    try:
+        return _plan(formula, *key)
+    except Exception as error:  # also where an edited formula uses something that has no meaning for vectors
+        failures.report(error, formula.__name__)
+        return None
+
+
 def _plan(
     formula: Callable[..., Any],
     signatures: tuple[Signature, ...],
@@ -154,11 +160,13 @@ def _plan(
     policy: str,
 ) -> Plan | None:
     """None if no kernel fits. `threads` and `policy` decide how the work is split, so they belong in the key."""
-    if formula in _uncompilable or signatures[0][3] not in _FLOATS:
+    if signatures[0][3] not in _FLOATS:
         return None
     layout = result_layout = _leading_layout(signatures)
-    copies: list[Any] = [(slot, None) for slot, each in enumerate(signatures) if each[3] is torch.int64 and not each[1]]
-    signatures = tuple(_NUMBERS[int] if (slot, None) in copies else each for slot, each in enumerate(signatures))
+    hashing = signatures[0][0] == POSITIONS
+    keys = [slot for slot, each in enumerate(signatures) if hashing and each[3] is torch.int64 and not each[1]]
+    copies: list[Any] = [(slot, None) for slot in keys]
+    signatures = tuple(_INTEGER if slot in keys else each for slot, each in enumerate(signatures))
     tensors = [each for each in signatures if each[0] == MOVING]
     masks = [each for each in signatures if each[0] == BITS]
     if any(each[3] not in _FLOATS for each in tensors) or any(
@@ -200,13 +208,8 @@ def _plan(
         kept = [dim for dim in range(len(layout.shape)) if keepdim or dim not in dims]
         total = *(tuple(each[dim] for dim in kept) for each in result_layout), torch.float32
         results = [((parts * row,), (1,), torch.float64), *[total] * count]
-    try:
-        source, kernel = _kernel(formula, loop, kinds)
-        launch = kernel.prepare(parts, grid, tuple(operands), *outs)
-    except NumbaError as error:  # an edited formula may use something that has no meaning for vectors
-        _uncompilable.add(formula)
-        warnings.warn(f"{formula.__name__} runs as written, because it does not compile: {error}", stacklevel=2)
-        return None
+    source, kernel = _kernel(formula, loop, kinds)
+    launch = kernel.prepare(parts, grid, tuple(operands), *outs)
     masks_at = tuple(slot for slot, each in enumerate(dtypes) if each is torch.bool)
     allocators = tuple(memory.allocator(*result) for result in results)
     return Plan(source, launch, tuple(copies), allocators, masks_at, layout, dtypes[0], adding)

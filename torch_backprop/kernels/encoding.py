@@ -10,7 +10,6 @@ from numba import types
 from numba.extending import intrinsic
 from torch import Tensor
 
-from torch_backprop.core import private
 from torch_backprop.core.layout import extent
 from torch_backprop.kernels import simd
 
@@ -53,10 +52,6 @@ class Number(NamedTuple):
     kind: type
 
 
-def address(tensor: Tensor) -> int:
-    return private.storage_address(tensor) + tensor.storage_offset() * tensor.itemsize  # type: ignore[return-value]
-
-
 def float_word(value: float) -> int:
     return _AS_INTEGER(_AS_BYTES(value))[0]
 
@@ -72,10 +67,13 @@ class Encoding:
 
     def __init__(self, parts: int, arguments: tuple[Any, ...]) -> None:
         self.parts, self.words = parts, [0]  # the body's address comes first
-        self.addresses: list[int] = []  # where those of tensors start
+        self.tensors: dict[int, Tensor] = {}  # by the places of their words
         self.room = 0  # bytes of scratch for each thread
         self._blanks = itertools.count(CALL_WORDS)
         self.description = self._add(arguments)
+
+    def tensor_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
 
     def _add(self, value: Any) -> Any:
         """Returns a description of the value's type."""
@@ -92,8 +90,9 @@ class Encoding:
             words += SCRATCH, self.room, value.elements, 0
             self.room += -(-value.elements * value.dtype.itemsize // 64) * 64
         elif isinstance(value, Tensor):
-            self.addresses += [len(words)] * bool(value.numel())
-            words += ZERO, address(value), extent(value), 0
+            if value.numel():
+                self.tensors[len(words)] = value
+            words += ZERO, value.data_ptr(), extent(value), 0
         else:
             return (kind, *[self._add(item) for item in value])
         return value.dtype

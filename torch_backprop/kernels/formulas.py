@@ -2,40 +2,19 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_backprop.core import paths
 from torch_backprop.core.layout import layout_like
-from torch_backprop.core.variants import HALF, widen
-from torch_backprop.kernels import chains, fusion
+from torch_backprop.kernels import chains, failures, fusion
 from torch_backprop.kernels.bits import pack, unpack
+from torch_backprop.kernels.written import Positions, as_written, in_slices, leading_tensor
 
 _FEWEST_ELEMENTS = 1 << 10  # below this, a compilation would never pay for itself
 _FEWEST_BY_FORMULA = {"itself": 1 << 15}  # as written, its sum is already a single op
-
-
-class Positions(NamedTuple):
-    """An argument that stands for a different integer at each element of `like`, without being stored."""
-
-    like: Tensor
-
-    def stored(self) -> Tensor:
-        counted = torch.arange(self.like.numel(), device=self.like.device)
-        return counted.as_strided(*layout_like(self.like)) if paths.eager() else counted.view(self.like.shape)
-
-
-def leading_tensor(args: tuple[Any, ...]) -> Tensor:
-    return args[0].like if type(args[0]) is Positions else args[0]
-
-
-@functools.cache
-def _kernel() -> Callable[..., Any]:
-    from torch_backprop.kernels.elementwise import run
-
-    return run
 
 
 class pointwise:
@@ -56,36 +35,26 @@ class pointwise:
             return chains.note(self.function, args, out)
         policy = paths.eager_policy()
         results = NotImplemented if policy == "never" else self._compiled(args, None, out, policy)
-        return _as_written(self.function, None, out, *args) if results is NotImplemented else results
+        return in_slices(self.function, None, out, args) if results is NotImplemented else results
 
     def sum(self, *args: Any, dims: Sequence[int], keepdim: bool = True, divisor: int = 1) -> Any:
         """Each result summed over `dims`, and divided. Half precision sums stay in float32."""
         policy, reduction = paths.eager_policy(), (tuple(dims), keepdim, divisor)
         results = NotImplemented if policy == "never" or not dims else self._compiled(args, reduction, None, policy)
-        return _as_written(self.function, reduction, None, *args) if results is NotImplemented else results
+        return in_slices(self.function, reduction, None, args) if results is NotImplemented else results
 
     def _compiled(self, args: tuple[Any, ...], reduction: Any, out: Tensor | None, policy: str) -> Any:
         x = leading_tensor(args)
         if x.numel() < (self._fewest if policy == "auto" else 1):
             return NotImplemented
-        if x.is_cpu and policy != "fused":
-            return _kernel()(self.function, args, reduction, out, policy)
-        return _fused(self.function, args, reduction, out, policy)
-
-
-def _as_written(function: Callable[..., Any], reduction: Any, out: Tensor | None, *args: Any) -> Any:
-    dtype = leading_tensor(args).dtype
-    args = tuple([arg.stored() if isinstance(arg, Positions) else unpack(arg) for arg in args])
-    results = function(*[widen(arg) for arg in args] if args[0].dtype in HALF else args)
-    if not isinstance(results, tuple):
-        return _summed(results, *reduction) if reduction else _finished(results, dtype, out)
-    if reduction:
-        return tuple([_summed(result, *reduction) for result in results])
-    return _finished(results[0], dtype, out), *[_finished(result, dtype, None) for result in results[1:]]
+        if not x.is_cpu or policy == "fused":
+            return _fused(self.function, args, reduction, out, policy)
+        elementwise = failures.loaded("elementwise")
+        return elementwise.run(self.function, args, reduction, out, policy) if elementwise else NotImplemented
 
 
 def _at_positions(function: Callable[..., Any], flat: Tensor, *args: Any) -> Any:
-    return _as_written(function, None, None, Positions(flat), *args)
+    return as_written(function, None, None, Positions(flat), *args)
 
 
 def _fused(function: Callable[..., Any], args: Any, reduction: Any, out: Tensor | None, policy: str) -> Any:
@@ -97,7 +66,7 @@ def _fused(function: Callable[..., Any], args: Any, reduction: Any, out: Tensor 
             return NotImplemented
         found = fusion.run(_at_positions, (function, x.new_empty(1).expand(x.numel()), *args[1:]), policy)
         return found if found is NotImplemented else _packed(found.as_strided(*layout_like(x)))
-    found = fusion.run(_as_written, (function, reduction, out, *map(unpack, args)), policy, out)
+    found = fusion.run(as_written, (function, reduction, out, *map(unpack, args)), policy)
     if found is NotImplemented:
         return found
     first, *others = map(_packed, found if isinstance(found, tuple) else (found,))
@@ -107,16 +76,3 @@ def _fused(function: Callable[..., Any], args: Any, reduction: Any, out: Tensor 
 
 def _packed(result: Tensor) -> Any:
     return pack(result) if result.dtype is torch.bool else result
-
-
-def _finished(result: Tensor, dtype: torch.dtype, out: Tensor | None) -> Any:
-    if result.dtype is torch.bool:
-        return pack(result)
-    if out is not None:
-        return out.copy_(result)
-    return result if result.dtype is dtype else result.to(dtype)
-
-
-def _summed(result: Tensor, dims: tuple[int, ...], keepdim: bool, divisor: int) -> Tensor:
-    total = result.sum(dims, keepdim=keepdim) if dims else result
-    return total if divisor == 1 else total / divisor

@@ -33,8 +33,8 @@ def fusible(formula: Callable[P, R]) -> Callable[P, R]:
     return choose
 
 
-def run(formula: Callable[..., Any], args: tuple[Any, ...], policy: str, written: Tensor | None = None) -> Any:
-    """`formula(*args)`, or `NotImplemented`. `written` is a large argument that the formula writes to."""
+def run(formula: Callable[..., Any], args: tuple[Any, ...], policy: str) -> Any:
+    """`formula(*args)`, or `NotImplemented`."""
     tensors = [arg for arg in args if isinstance(arg, Tensor)]
     if policy != "fused" and not any(each.is_cuda and each.numel() >= _FEWEST_ELEMENTS for each in tensors):
         return NotImplemented
@@ -46,17 +46,13 @@ def run(formula: Callable[..., Any], args: tuple[Any, ...], policy: str, written
     if (compiled := _compiled[key]) is None:
         return NotImplemented
     with private.no_function_modes(), torch.no_grad():
-        aliases = {id(each): _alias(each, written) for each in tensors}
+        aliases = {id(each): each.detach() for each in tensors}
         try:
-            results = compiled(*[aliases.get(id(arg), arg) for arg in args])
+            return compiled(*[aliases.get(id(arg), arg) for arg in args])
         except private.compiler_errors() as error:  # such as where Triton is missing
             _compiled[key], reason = None, str(error).strip().splitlines()[0]
             warnings.warn(f"a formula runs as written, because torch.compile failed: {reason}", stacklevel=2)
             return NotImplemented
-        if not any(map(private.is_copy_on_write, tensors)):
-            return results
-        # A formula may hand back an argument, and borrowed memory must not get out.
-        return private.map_tensors(lambda y: y if y.untyped_storage().resizable() else y.clone(), results)
 
 
 def _kind(arg: Any) -> Any:
@@ -78,12 +74,3 @@ def _compile(formula: Callable[..., Any]) -> Callable[..., Any]:
     # torch.compile keeps its graphs, and its limit on their number, for each code object.
     call.__code__ = call.__code__.replace(co_name=f"{formula.__name__}_{next(_numbers)}")
     return torch.compile(call, fullgraph=True)
-
-
-def _alias(tensor: Tensor, written: Tensor | None) -> Tensor:
-    """Compiled code asks to write to all that it reads, which would copy a tensor that replay shares."""
-    if not private.is_copy_on_write(tensor) or (
-        written is not None and private.storage_address(written) == private.storage_address(tensor)
-    ):
-        return tensor.detach()
-    return private.borrowed(tensor)

@@ -11,7 +11,7 @@ from numba.extending import intrinsic
 
 from torch_backprop.kernels import simd
 from torch_backprop.kernels.encoding import Scratch
-from torch_backprop.kernels.simd import LANES, Array, copy_transposed, device_function, load, store
+from torch_backprop.kernels.simd import LANES, Array, copy_transposed, device_function, inlined, load, store
 from torch_backprop.kernels.wishes import next_wish
 
 # A block of the result stays in registers: 6 rows by 4 vectors with AVX-512, and by 1 vector otherwise.
@@ -26,6 +26,11 @@ class Matrix(NamedTuple):
     start: int
     row_step: int
     column_step: int
+
+
+@inlined
+def transposed(matrix: Matrix) -> Matrix:
+    return Matrix(matrix.data, matrix.start, matrix.column_step, matrix.row_step)
 
 
 class Packed(NamedTuple):

@@ -77,14 +77,12 @@ def _product(
                     copy_rows(edge, rest, height, width - whole, 1.0)
 
 
-def _matrix(tensor: Tensor) -> Matrix:
-    rows, columns = tensor.shape
-    return Matrix(tensor, 0, columns, 1) if tensor.is_contiguous() else Matrix(tensor, 0, 1, rows)
+def multiply_into(c: Tensor, a: Matrix, b: Matrix, bias: Tensor | None, sizes: tuple[int, int, int]) -> Tensor:
+    """`sizes` are the rows, the depth and the columns. The rows follow one another in `c`.
 
-
-def multiply_into(c: Tensor, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-    """`c` is contiguous. Each operand is too, or is the transpose of a contiguous matrix."""
-    (rows, depth), columns = a.shape, b.shape[1]
+    Each operand has a step of 1, along its rows or its columns.
+    """
+    rows, depth, columns = sizes
     panels = math.ceil(columns / PANEL)
     parts = parts_for(rows * panels, rows * depth * columns, grain=1 << 20)
 
@@ -94,10 +92,10 @@ def multiply_into(c: Tensor, a: Tensor, b: Tensor, bias: Tensor | None) -> Tenso
 
     down = min((each for each in range(1, parts + 1) if parts % each == 0), key=duration)
     # A transposed left operand is copied too, and the two copies share the cache.
-    height, width = (_ROWS, _COLUMNS) if a.is_contiguous() else (_ROWS // 2, _COLUMNS * 3 // 4)
+    height, width = (_ROWS, _COLUMNS) if a.column_step == 1 else (_ROWS // 2, _COLUMNS * 3 // 4)
     steps = height, math.ceil(depth / math.ceil(depth / _DEPTH)), width
-    left = scratch_matrix(0 if a.is_contiguous() else steps[1], height)
+    left = scratch_matrix(0 if a.column_step == 1 else steps[1], height)
     scratch = left, Scratch(packed_size(steps[1], min(columns, width))), scratch_matrix(_ROWS, LANES)
     bias = c.new_empty(0) if bias is None else bias.contiguous()
-    _product(parts, _matrix(a), _matrix(b), bias, c, (rows, depth, columns), down, steps, *scratch)
+    _product(parts, a, b, bias, c, sizes, down, steps, *scratch)
     return c

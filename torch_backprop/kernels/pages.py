@@ -17,6 +17,8 @@ from typing import Any
 
 import torch
 
+from torch_backprop.kernels import failures
+
 _HUGE = 2 << 20
 _ALWAYS_MAPPED = 32 << 20
 _SMALL_PAGES_SECONDS = 4e-4  # about what it costs to fault in and free as much memory in small pages
@@ -49,9 +51,11 @@ def _libc() -> Any:
 
 @functools.cache
 def _launch(name: str, threads: int) -> Any:
-    from torch_backprop.kernels import page_loops  # importing the library must not load Numba
-
-    return page_loops.prepared(name, threads)
+    try:
+        return failures.loaded("page_loops").prepared(name, threads)
+    except Exception as error:  # such as where there is no `madvise`. Linux then does the work itself, on one thread
+        failures.report(error, name)
+        return lambda blanks: None
 
 
 def _in_a_loop() -> bool:

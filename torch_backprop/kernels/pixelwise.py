@@ -4,26 +4,34 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_backprop.kernels import memory, packed_product
+from torch_backprop.kernels import memory
 from torch_backprop.kernels.images import Images
+from torch_backprop.kernels.microkernel import Matrix, transposed
+from torch_backprop.kernels.packed_product import multiply_into
 
 
-def _rows(batch: Images) -> Tensor:
-    """A view, unless the tensor is a slice."""
-    return batch.data.movedim(1, -1).contiguous().view(-1, batch.channels)
+def _rows(batch: Images) -> Matrix:
+    """A slice may need a copy."""
+    if batch.pixels == 1 and batch.channel_step == 1:
+        return Matrix(batch.data, 0, batch.image_step, 1)
+    if batch.channel_step == 1 and batch.image_step == batch.pixels * batch.pixel_step:
+        return Matrix(batch.data, 0, batch.pixel_step, 1)
+    return Matrix(batch.data.movedim(1, -1).contiguous(), 0, batch.channels, 1)
+
+
+def _filters(weight: Tensor) -> Matrix:
+    return Matrix(weight.contiguous(), 0, weight.shape[1], 1)
 
 
 def convolve(x: Images, weight: Tensor, bias: Tensor, geometry: Any, y: Images) -> Tensor:
-    packed_product.multiply_into(_rows(y), _rows(x), weight.flatten(1).contiguous().T, bias)
-    return y.data
+    sizes = x.count * x.pixels, x.channels, y.channels
+    return multiply_into(y.data, _rows(x), transposed(_filters(weight)), bias, sizes)
 
 
 def convolve_transposed(dy: Images, weight: Tensor, bias: Tensor, geometry: Any, dx: Images) -> Tensor:
-    packed_product.multiply_into(_rows(dx), _rows(dy), weight.flatten(1).contiguous(), bias)
-    return dx.data
+    return multiply_into(dx.data, _rows(dy), _filters(weight), bias, (dy.count * dy.pixels, dy.channels, dx.channels))
 
 
 def weight_gradient(dy: Images, x: Images, shape: tuple[int, ...], geometry: Any) -> Tensor:
-    dweight = memory.dense(*shape)
-    packed_product.multiply_into(dweight.flatten(1), _rows(dy).T, _rows(x), None)
-    return dweight
+    sizes = dy.channels, x.count * x.pixels, x.channels
+    return multiply_into(memory.dense(*shape), transposed(_rows(dy)), _rows(x), None, sizes)

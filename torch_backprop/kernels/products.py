@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torch_backprop.core import paths, private
 from torch_backprop.kernels import memory, packed_product
+from torch_backprop.kernels.microkernel import Matrix
 from torch_backprop.kernels.recording import repeatable
 
 _WORTHWHILE_MULTIPLICATIONS = 1 << 22
@@ -27,12 +28,18 @@ def _either_way_round(matrix: Tensor) -> Tensor:
     return matrix if matrix.is_contiguous() or matrix.T.is_contiguous() else matrix.contiguous()
 
 
+def _matrix(tensor: Tensor) -> Matrix:
+    rows, columns = tensor.shape
+    return Matrix(tensor, 0, columns, 1) if tensor.is_contiguous() else Matrix(tensor, 0, 1, rows)
+
+
 @repeatable()
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     worthwhile = outruns_mkl() and a.numel() * b.shape[1] >= _WORTHWHILE_MULTIPLICATIONS and min(*a.shape, *b.shape) > 1
     if not (worthwhile or paths.forced()):
         return NotImplemented
     b = _either_way_round(b)
-    if min(*a.shape, *b.shape) >= _LARGE and a.is_contiguous() and torch.backends.mkldnn.is_available():
+    if min(*a.shape, *b.shape) >= _LARGE and a.is_contiguous() and private.has_onednn_linear():
         return private.onednn_linear(a, b.T, None if bias is None else bias.contiguous())
-    return packed_product.multiply_into(memory.dense(len(a), b.shape[1]), _either_way_round(a), b, bias)
+    c, sizes = memory.dense(len(a), b.shape[1]), (len(a), len(b), b.shape[1])
+    return packed_product.multiply_into(c, _matrix(_either_way_round(a)), _matrix(b), bias, sizes)

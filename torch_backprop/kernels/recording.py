@@ -3,17 +3,13 @@
 Working out blocks, scratch space and arguments takes longer than a small convolution does, and depends only on shapes.
 """
 
-import contextlib
-import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-import torch
 from torch import Tensor
 
-from torch_backprop.core import private
-from torch_backprop.core.layout import extent, is_dense
+from torch_backprop.core.interrupts import with_attribute
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -23,8 +19,9 @@ REPEATABLE: dict[Callable[..., Any], tuple[int, ...]] = {}
 def repeatable(*writes: int) -> Callable[[F], F]:
     """Declare that this code looks at no tensor's values, and that only its kernels write to tensors.
 
-    `writes` are the places of the arguments that they write to. A call that also makes a tensor with PyTorch's own ops,
-    such as a contiguous copy, runs in full each time.
+    `writes` are the places of the arguments that they write to. A call is repeated only if every tensor that it
+    launches a kernel on, or returns, is itself an argument, a `table` or an allocation of `memory`. With any other,
+    such as a view or a contiguous copy, it runs in full each time.
     """
 
     def declare(function: F) -> F:
@@ -35,11 +32,16 @@ def repeatable(*writes: int) -> Callable[[F], F]:
 
 
 class Tape:
+    """It keeps every tensor that it notes alive, so no two of them can be mistaken for each other."""
+
     def __init__(self) -> None:
         self.allocations: list[Tensor] = []
         self.tables: list[Tensor] = []
-        self.launches: list[Any] = []
+        self.launches: list[tuple[Any, dict[int, Tensor]]] = []  # each with its tensors, by their places in it
         self.declined = False
+
+    def record(self, function: Callable[..., Any], *args: Any) -> Any:
+        return with_attribute(current, "tape", self, function, *args)
 
 
 class _Current(threading.local):
@@ -47,15 +49,6 @@ class _Current(threading.local):
 
 
 current = _Current()
-
-
-@contextlib.contextmanager
-def taping() -> Iterator[Tape]:
-    tape = current.tape = Tape()
-    try:
-        yield tape
-    finally:
-        current.tape = None
 
 
 def allocated(tensor: Tensor) -> Tensor:
@@ -90,32 +83,20 @@ class Recording(NamedTuple):
         return tuple([None if result is None else fresh[result] for result in self.results])
 
 
-def _span(tensor: Tensor) -> range:
-    start = private.storage_address(tensor) + int(tensor.storage_offset()) * tensor.itemsize
-    return range(start, start + extent(tensor) * tensor.itemsize)
-
-
-def overlap(tensors: Sequence[Tensor]) -> bool:
-    """An address would not say which of them it belongs to."""
-    spans = sorted(map(_span, tensors), key=lambda span: span.start)
-    return any(later.start < earlier.stop for earlier, later in itertools.pairwise(spans))
-
-
 def recording_of(tape: Tape, arguments: Sequence[Tensor], result: Any, allocator: Any) -> Recording | None:
-    """None if the call used or returned a tensor that the tape does not know."""
-    spans = [_span(tensor) for tensor in (*arguments, *tape.tables, *tape.allocations)]
-    if not all(launch.open_addresses(spans) for launch in tape.launches):
+    """None if the call used or returned a tensor that the tape does not know. The arguments are all different."""
+    numbers = {id(tensor): number for number, tensor in enumerate((*arguments, *tape.tables, *tape.allocations))}
+    made = {id(None): None} | {id(tensor): number for number, tensor in enumerate(tape.allocations)}
+    results = result if isinstance(result, tuple) else (result,)
+    used = [tensor for _, tensors in tape.launches for tensor in tensors.values()]
+    if not (numbers.keys() >= set(map(id, used)) and made.keys() >= set(map(id, results))):
         return None
-
-    layouts, places = list(tape.allocations), []
-    made = spans[len(spans) - len(layouts) :]
-    for tensor in result if isinstance(result, tuple) else (result,):
-        if tensor is not None and not (torch.is_tensor(tensor) and is_dense(tensor) and _span(tensor) in made):
-            return None
-        places.append(None if tensor is None else made.index(_span(tensor)))
-        if tensor is not None:  # it may be another view of the allocation
-            layouts[made.index(_span(tensor))] = tensor
-    allocations = [allocator(tensor.shape, tensor.stride(), tensor.dtype) for tensor in layouts]
+    for launch, tensors in tape.launches:
+        launch.open_blanks({place: numbers[id(tensor)] for place, tensor in tensors.items()})
+    places: Any = tuple(made[id(tensor)] for tensor in results)
     return Recording(
-        tape.tables, allocations, tape.launches, tuple(places) if isinstance(result, tuple) else places[0] or 0
+        tape.tables,
+        [allocator(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tape.allocations],
+        [launch for launch, _ in tape.launches],
+        places if isinstance(result, tuple) else places[0],
     )

@@ -4,6 +4,7 @@ Sequences do not interact, so each thread takes some of them through all of time
 """
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -145,7 +146,19 @@ def _kernels(cell: Any) -> tuple[list[Vectorised], dict[str, Kernel]]:
                     )
 
     identity = f"{cell[3:]} {[source.identity for source in sources]}"
-    return sources, {loop.__name__: Kernel(loop, identity=identity) for loop in (forward, recall, backward)}
+    return sources, {
+        loop.__name__: Kernel(loop, identity=identity, frugal=False) for loop in (forward, recall, backward)
+    }
+
+
+def _parts(sweep: Any, hidden: int) -> int:
+    """A very large batch goes in more parts than there are threads, which keeps the scratch space small."""
+    threads = parts_for(sweep.sizes[0], sum(sweep.sizes) * hidden, grain=1 << 10)
+    return threads * math.ceil(sweep.sizes[0] / threads / max(1024, 8 * hidden))
+
+
+def _sequences(sweep: Any, hidden: int, width: int) -> Matrix:
+    return scratch_matrix(math.ceil(sweep.sizes[0] / _parts(sweep, hidden)), width)
 
 
 def _launch(name: str, sweep: Any, hidden: int, *arguments: Any) -> None:
@@ -153,7 +166,7 @@ def _launch(name: str, sweep: Any, hidden: int, *arguments: Any) -> None:
         _kernels.cache_clear()
     steps = torch.tensor([(step.start, step.stop - step.start) for step in sweep.steps()], device="cpu")
     time = Time(steps, sweep.sizes[0], sum(sweep.sizes), hidden)
-    _kernels(sweep.cell)[1][name](parts_for(time.batch, time.rows * hidden, grain=1 << 10), time, *arguments)
+    _kernels(sweep.cell)[1][name](_parts(sweep, hidden), time, *arguments)
 
 
 def run_forward(
@@ -173,7 +186,7 @@ def run_forward(
         records,
         outputs,
         Scratch(packed_size(hidden, width)),
-        scratch_matrix(sweep.sizes[0], width),
+        _sequences(sweep, hidden, width),
     )
     return records, outputs, *state
 
@@ -211,6 +224,6 @@ def run_backward(
         dfrom_x,
         dfrom_h,
         Scratch(packed_size(width, hidden)),
-        scratch_matrix(sweep.sizes[0], hidden),
+        _sequences(sweep, hidden, hidden),
     )
     return dfrom_x, dfrom_h, None, *dstate

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from torch_backprop.core import paths
-from torch_backprop.kernels import fusion, primitives
+from torch_backprop.kernels import failures, fusion, primitives
 from torch_backprop.kernels.dispatch import Dispatcher
 
 P = ParamSpec("P")
@@ -26,18 +26,18 @@ KERNELS = {
     "convolve": ("convolution.convolve", _FEW, "61b959cf"),
     "convolve_transposed": ("convolution.convolve_transposed", _FEW, "bd49c0d7"),
     "weight_gradient": ("convolution.weight_gradient", _FEW, "d28e08c5"),
-    "window_maxima": ("pooling.window_maxima", _FEW, "42643baf"),
-    "route_to_maxima": ("pooling.route_to_maxima", _FEW, "6a0af6a9"),
+    "window_maxima": ("pooling.window_maxima", _FEW, "e747f13e"),
+    "route_to_maxima": ("pooling.route_to_maxima", _FEW, "2caa5c69"),
     "attend": ("attention.attend", _SOME, "faf5155e"),
     "attend_backward": ("attention.attend_backward", _SOME, "a667d093"),
     "run_forward": ("recurrent.run_forward", _SOME, "0f46f6b9"),
     "recall": ("recurrent.recall", _SOME, "0b425996"),
     "run_backward": ("recurrent.run_backward", _SOME, "51ed68c5"),
-    "resample": ("resampling.resample", _FEW, "d9896ffa"),
-    "resample_adjoint": ("resampling.resample_adjoint", _FEW, "13ce9c21"),
+    "resample": ("resampling.resample", _FEW, "6b4dd9fa"),
+    "resample_adjoint": ("resampling.resample_adjoint", _FEW, "b6c1c1e5"),
     "rearranged": ("permutation.rearranged", _MANY, "348002b1"),
-    "bag_totals": ("bags.bag_totals", _SOME, "e51a10bc"),
-    "bag_totals_backward": ("bags.bag_totals_backward", _SOME, "9fce053a"),
+    "bag_totals": ("bags.bag_totals", _SOME, "c72803e4"),
+    "bag_totals_backward": ("bags.bag_totals_backward", _SOME, "8c7e66ee"),
     "squeezed": ("bit_loops.squeezed", _FEW, "24fe8595"),
     "stretched": ("bit_loops.stretched", _FEW, "3c9df2ac"),
     "statistics": ("norms.statistics", _ANY, "c9011e0c"),
@@ -47,9 +47,9 @@ KERNELS = {
     "log_probabilities": ("softmax.log_probabilities", _ANY, "77207a49"),
     "softmax_backward": ("softmax.softmax_backward", _ANY, "b4f5f293"),
     "log_softmax_backward": ("softmax.log_softmax_backward", _ANY, "30200fe1"),
-    "label_loss": ("classification.label_loss", _ANY, "f6b92998"),
+    "label_loss": ("classification.label_loss", _ANY, "b79db58b"),
     "label_loss_backward": ("classification.label_loss_backward", _ANY, "a0d195fe"),
-    "picked_loss": ("classification.picked_loss", _ANY, "92cf2650"),
+    "picked_loss": ("classification.picked_loss", _ANY, "ce945c93"),
     "picked_loss_backward": ("classification.picked_loss_backward", 16, "a995058e"),
 }
 
@@ -57,7 +57,7 @@ KERNELS = {
 READS_BFLOAT16 = (
     *("convolve", "convolve_transposed", "weight_gradient", "window_maxima", "route_to_maxima", "statistics"),
     *("normalize_backward", "probabilities", "log_probabilities", "softmax_backward", "log_softmax_backward"),
-    "rearranged",
+    *("rearranged", "resample", "resample_adjoint"),
 )
 
 # On a GPU these are cuBLAS, cuDNN or one copy, or loops around them. The others are fused there.
@@ -95,7 +95,12 @@ def fingerprint(formula: Callable[..., Any]) -> str:
 def accelerated(formula: Callable[P, R]) -> Callable[P, R]:
     """Let a kernel stand in for this formula on large inputs. A kernel declines by returning `NotImplemented`."""
     entry = KERNELS.get(formula.__name__)
-    if entry is None or fingerprint(formula) != entry[2]:  # an edit must take effect on large inputs too
+    try:
+        edited = entry is None or fingerprint(formula) != entry[2]
+    except OSError as error:  # installed without its source
+        failures.report(error, formula.__name__)
+        return formula
+    if entry is None or edited:  # an edit must take effect on large inputs too
         warnings.warn(f"{formula.__name__} was edited, so it runs as written, without its kernel", stacklevel=2)
         return formula
     run_kernel = Dispatcher(*entry[:2], half=formula.__name__ in READS_BFLOAT16)

@@ -123,7 +123,7 @@ def _entries(axis: Any, adjoint: bool) -> tuple[Tensor, Tensor, Tensor]:
     """How many entries each line of the axis has, and their cells and weights. None is an axis of length 1."""
     if axis is None:
         return torch.tensor([1], device="cpu"), torch.tensor([0], device="cpu"), torch.ones(1, device="cpu").float()
-    cells, weights = axis.table(torch.device("cpu"), torch.float32)
+    cells, weights = axis.table(torch.arange(axis.count, device="cpu"), torch.float32)
     real = cells < axis.size
     lines, cells, weights = real.nonzero()[:, 0], cells[real], weights[real]
     if not adjoint:
@@ -148,9 +148,11 @@ def _taps(axes: tuple[Any, ...], adjoint: bool) -> tuple[Taps, int, int, int]:
 
 
 def _run(tensor: Tensor, axes: tuple[Any, ...], form: torch.memory_format, adjoint: bool) -> Tensor:
-    if not suits_panels(tensor):
+    entries = max(axis.count * axis.taps for axis in axes)  # listing one takes as much room as ten floats
+    if not suits_panels(tensor) or entries > max(tensor.numel() // 10, 1 << 16):
         return NotImplemented
-    x, y = images(tensor), fresh((*tensor.shape[:2], *(axis.size if adjoint else axis.count for axis in axes)), form)
+    shape = (*tensor.shape[:2], *(axis.size if adjoint else axis.count for axis in axes))
+    x, y = images(tensor), fresh(shape, form, tensor.dtype)
     taps, most, band, reach = _taps(axes, adjoint)
     for each in taps[:3]:
         table(each)

@@ -11,6 +11,7 @@ import functools
 import hashlib
 import inspect
 import logging
+import sys
 import textwrap
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -24,7 +25,7 @@ from numba.core import event
 from numba.extending import intrinsic
 
 from torch_backprop.core import paths, private
-from torch_backprop.kernels import memory, recording, simd, threads
+from torch_backprop.kernels import caching, failures, memory, recording, simd, threads
 from torch_backprop.kernels.encoding import (
     CALL_WORDS,
     DECLINED,
@@ -50,9 +51,9 @@ _GAP = 4096  # between threads' scratch. A line that one prefetches and another 
 
 @functools.cache
 def _sources_digest() -> str:
-    """Numba's cache watches one file, and kernels inline code from several."""
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    return hashlib.sha256(sources).hexdigest()
+    """Numba's cache watches one file, and kernels inline code from any that uses `simd`."""
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
+    return hashlib.sha256(b"".join(each for each in sources if b"simd" in each)).hexdigest()
 
 
 @intrinsic
@@ -144,24 +145,31 @@ def _without_closure(body: Any) -> Any:
 
 def _compile(body: Any, identity: str, description: Any) -> tuple[Any, int, Any]:
     """The function that threads enter, the body's address, and what keeps that alive."""
+    if numba.config.DISABLE_JIT:
+        raise RuntimeError("NUMBA_DISABLE_JIT is set")
     arguments = (types.int64, types.int64, *numba_type(description))
-    key = f"{_sources_digest()} {identity} {arguments} {numba.config.BOUNDSCHECK} {simd.AVX512}"
-    digest = hashlib.sha256(key.encode()).hexdigest()[:20]
+    key = f"{_sources_digest()} {identity} {arguments} {numba.config.BOUNDSCHECK} {simd.TARGET} {numba.__version__}"
+    digest = hashlib.sha256(f"{key} {sys.version}".encode()).hexdigest()[:20]
     with event.install_listener("numba:compile", _Announcer()):
-        compiled = numba.njit(arguments, cache=True, **simd.OPTIONS)(simd.renamed(_without_closure(body), digest))
+        compiled = caching.compiled(
+            simd.renamed(_without_closure(body), digest),
+            lambda function, cache: numba.njit(arguments, cache=cache, **simd.OPTIONS)(function),
+        )
         result = compiled.overloads[arguments]
-        entry = simd.renamed(_entry, digest, {"CALL_BODY": caller(result.signature)})
-        address = result.library.get_pointer_to_function(result.fndesc.llvm_func_name)
-        return numba.cfunc("void(int64)", cache=True, _nrt=False)(entry), address, compiled
+        entry = caching.compiled(
+            simd.renamed(_entry, digest, {"CALL_BODY": caller(result.signature)}),
+            lambda function, cache: numba.cfunc("void(int64)", cache=cache, _nrt=False)(function),
+        )
+        return entry, result.library.get_pointer_to_function(result.fndesc.llvm_func_name), compiled
 
 
 class Launch:
     """A kernel with its arguments encoded, apart from the `Buffer`s and `Number`s among them."""
 
-    __slots__ = ("_addresses", "_compiled", "_parts", "_program", "_room", "_words", "name")
+    __slots__ = ("_compiled", "_parts", "_program", "_room", "_words", "name")
 
     def __init__(self, name: str, compiled: Any, encoding: Encoding) -> None:
-        self.name, self._compiled, self._addresses = name, compiled, encoding.addresses
+        self.name, self._compiled = name, compiled
         self._words = array.array("q", encoding.words)
         self._program, self._parts = self._words.buffer_info()[0], encoding.parts
         self._room = encoding.room
@@ -170,15 +178,10 @@ class Launch:
         """Of its entry and its program, for `run_part`."""
         return self._compiled.address, self._program
 
-    def open_addresses(self, tensors: Sequence[range]) -> bool:
-        """From now on, blank n is where tensor n starts. False if the launch has an address in none of these."""
-        for slot in self._addresses:
-            address = self._words[slot + 1]
-            owner = next((number for number, span in enumerate(tensors) if address in span), None)
-            if owner is None:
-                return False
-            self._words[slot], self._words[slot + 1] = CALL_WORDS + owner, address - tensors[owner].start
-        return True
+    def open_blanks(self, blanks: dict[int, int]) -> None:
+        """From now on, the tensor at each of these places in the encoding is given in that blank."""
+        for place, blank in blanks.items():
+            self._words[place], self._words[place + 1] = CALL_WORDS + blank, 0
 
     def __call__(self, blanks: Sequence[int] = ()) -> bool:
         """`blanks` has a word for each of those, in order. False if the kernel declined."""
@@ -199,27 +202,40 @@ class Launch:
 
 
 class Kernel:
-    """Call it as `kernel(parts, *arguments)`. It compiles once for each combination of types, whatever the shapes."""
+    """Call it as `kernel(parts, *arguments)`. It compiles once for each combination of types, whatever the shapes.
 
-    def __init__(self, body: Callable[..., Any], name: str = "", identity: str = "") -> None:
+    A `frugal` one, whose scratch space grows with its tensors, raises `Unsuitable` where that would outgrow them.
+    """
+
+    def __init__(self, body: Callable[..., Any], name: str = "", identity: str = "", frugal: bool = True) -> None:
         self.name = name or f"{body.__module__.rpartition('.')[2]}.{body.__name__.lstrip('_')}"
-        self.body = body
+        self.body, self.frugal = body, frugal
         self.identity = f"{body.__module__}.{body.__qualname__} {identity}"
         self._compiled: dict[Any, Any] = {}
 
     def prepare(self, parts: int, *arguments: Any) -> Launch:
-        encoding = Encoding(parts, arguments)
+        return self._launch_of(Encoding(parts, arguments))
+
+    def _launch_of(self, encoding: Encoding) -> Launch:
         if encoding.description not in self._compiled:
-            self._compiled.setdefault(encoding.description, _compile(self.body, self.identity, encoding.description))
-        entry, encoding.words[0], _ = self._compiled[encoding.description]
+            try:
+                found = _compile(self.body, self.identity, encoding.description)
+            except Exception as error:
+                found = error.with_traceback(None)  # type: ignore[assignment]
+            self._compiled.setdefault(encoding.description, found)
+        if isinstance(found := self._compiled[encoding.description], Exception):  # trying again would take as long
+            raise found.with_traceback(None)
+        entry, encoding.words[0], _ = found
         return Launch(self.name, entry, encoding)
 
     def __call__(self, parts: int, *arguments: Any) -> bool:
         """False if it declined."""
-        launch, tape = self.prepare(parts, *arguments), recording.current.tape
-        accepted = launch()
+        encoding, tape = Encoding(parts, arguments), recording.current.tape
+        if self.frugal and encoding.room > _OWN_ROOM and parts * encoding.room > 1.5 * encoding.tensor_bytes():
+            raise failures.Unsuitable
+        accepted = (launch := self._launch_of(encoding))()
         if tape:
-            tape.launches.append(launch)
+            tape.launches.append((launch, encoding.tensors))
             tape.declined |= not accepted
         return accepted
 

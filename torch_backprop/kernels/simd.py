@@ -29,7 +29,8 @@ LANES = 16
 ZERO: Any = numpy.float32(0)  # a bare 0.0 would make its expression float64
 ONE: Any = numpy.float32(1)
 BFLOAT16 = types.uint16  # Numba has no such type, and no kernel needs unsigned 16-bit arrays
-_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+TARGET = cpu_target.target_context.codegen().magic_tuple()
+_FEATURES = TARGET[2].split(",")
 AVX512, AMX = "+avx512f" in _FEATURES, "+amx-bf16" in _FEATURES
 
 _INDEX, _INT, _FLOAT = ir.IntType(64), ir.IntType(32), ir.FloatType()
@@ -183,12 +184,16 @@ def store_floats(context: Any, builder: Any, kind: Any, array: Any, at: Any, cou
     store_lanes(context, builder, kind, array, at, count, vector)
 
 
-def load_repeated(context: Any, builder: Any, kind: Any, array: Any, at: Any) -> Any:
-    """One float32 or bfloat16 element, in every lane."""
+def _load_float(context: Any, builder: Any, kind: Any, array: Any, at: Any) -> Any:
     value = builder.load(address(context, builder, kind, array, at, index(1)))
     if kind.dtype == BFLOAT16:
         value = builder.bitcast(builder.shl(builder.zext(value, _INT), _INT(16)), _FLOAT)
-    return broadcast(builder, value)
+    return value
+
+
+def load_repeated(context: Any, builder: Any, kind: Any, array: Any, at: Any) -> Any:
+    """One float32 or bfloat16 element, in every lane."""
+    return broadcast(builder, _load_float(context, builder, kind, array, at))
 
 
 def prefetch(builder: Any, address: Any) -> None:
@@ -305,6 +310,26 @@ def load(typer: Any, array: Any, at: Any, count: Any) -> Any:
 
 
 @intrinsic
+def load_one(typer: Any, array: Any, at: Any) -> Any:
+    """`array[at]` as a float32, also where the array is bfloat16."""
+    return types.float32(array, types.intp), lambda context, builder, _, args: _load_float(
+        context, builder, array, *args
+    )
+
+
+@intrinsic
+def store_one(typer: Any, array: Any, at: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        number = args[2]
+        if array.dtype == BFLOAT16:
+            bits = builder.extract_element(_bfloat16_bits(builder, broadcast(builder, number)), _INT(0))
+            number = builder.trunc(bits, context.get_data_type(BFLOAT16))
+        builder.store(number, address(context, builder, array, args[0], args[1], index(1)))
+
+    return types.void(array, types.intp, types.float32), generate
+
+
+@intrinsic
 def store(typer: Any, array: Any, at: Any, count: Any, vector: Any) -> Any:
     """Write the first `count` lanes to `array[at:]`. A number stands for 16 copies of itself."""
 
@@ -382,6 +407,11 @@ def where(typer: Any, mask: Any, chosen: Any, other: Any) -> Any:
 def mask_bits(typer: Any, mask: Any) -> Any:
     """A mask as an integer, with lane 0 in the lowest bit."""
     return types.uint16(MASK), lambda context, builder, _, args: builder.bitcast(args[0], ir.IntType(LANES))
+
+
+@intrinsic
+def lowest_bit(typer: Any, bits: Any) -> Any:
+    return types.intp(types.intp), lambda context, builder, _, args: builder.cttz(args[0], ir.IntType(1)(1))
 
 
 @intrinsic

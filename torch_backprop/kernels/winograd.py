@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from torch_backprop.core import paths
-from torch_backprop.kernels import memory, ties
+from torch_backprop.kernels import memory, ties, winograd_guard, winograd_sums
 from torch_backprop.kernels.blocks import Schedule, schedule
 from torch_backprop.kernels.encoding import Scratch
 from torch_backprop.kernels.images import Images, filters_of, images, patch_scratch
 from torch_backprop.kernels.microkernel import PANEL, row_length
 from torch_backprop.kernels.simd import LANES
 from torch_backprop.kernels.totals import summed
+from torch_backprop.kernels.winograd_levels import Levels, Meter, tally_size
 from torch_backprop.kernels.winograd_loops import kernels
 from torch_backprop.kernels.winograd_tiles import Matrices
 from torch_backprop.kernels.winograd_transforms import Algorithm
@@ -61,16 +62,19 @@ def _panels(side: int, rows: int, columns: int) -> Matrices:
     return Matrices(Scratch(math.ceil(columns / PANEL) * panel_step), side, point_step, PANEL, panel_step)
 
 
+def _block_pixels(plan: Schedule, algorithm: Algorithm) -> int:
+    return math.prod(
+        max((tiles - 1) * algorithm.advance + algorithm.patch, tiles * algorithm.tile)
+        for tiles in plan.largest_block[1:]
+    )
+
+
 def _run(algorithm: Algorithm, summing: bool, plan: Schedule, chunk: int, inputs: int, *arguments: Any) -> bool:
     """False if the kernel met values that only direct convolution handles."""
     side, row_step = algorithm.points, row_length(inputs) if inputs > 64 else math.ceil(inputs / LANES) * LANES
     point_step = (plan.tiles * row_step // LANES | 1) * LANES
     patches = Matrices(Scratch(side**2 * point_step), side, point_step, row_step, PANEL)
-    pixels = math.prod(
-        max((tiles - 1) * algorithm.advance + algorithm.patch, tiles * algorithm.tile)
-        for tiles in plan.largest_block[1:]
-    )
-    panel = patch_scratch(max(pixels, algorithm.taps**2 * LANES))
+    panel = patch_scratch(max(_block_pixels(plan, algorithm), algorithm.taps**2 * LANES))
     filters = _panels(algorithm.filter_points, *((chunk, PANEL) if chunk else (inputs, plan.slice_width)))
     scratch = panel, filters, patches, _panels(side, plan.tiles, PANEL), wish_list()
     return kernels(algorithm)[summing](plan.parts(torch.get_num_threads()), *arguments, plan, chunk, *scratch)
@@ -79,8 +83,16 @@ def _run(algorithm: Algorithm, summing: bool, plan: Schedule, chunk: int, inputs
 def _convolve(x: Images, filters: Images, flip: bool, bias: Tensor, y: Images, fields: ties.Fields) -> Tensor:
     algorithm = Algorithm(filters.width, max(fields.stride, fields.spacing), fields.spacing > 1)
     padding = tuple(side // fields.spacing for side in fields.padding)
-    arguments = x, filters, flip, bias, y, Scratch(2 * PANEL), padding
-    if not _run(algorithm, False, *_schedule(y, x.channels, algorithm, summing=False), x.channels, *arguments):
+    plan, chunk = _schedule(y, x.channels, algorithm, summing=False)
+    pixels = x.count * x.pixels
+    levels = Levels(memory.dense(pixels), memory.dense(pixels), memory.dense(plan.slices * math.prod(plan[:3])))
+    vectors = _block_pixels(plan, algorithm) + LANES, tally_size(filters.width) * PANEL // LANES**2
+    meter = Meter(*[Scratch(count * LANES) for count in (*vectors, math.ceil(y.channels / LANES), plan.tiles)])
+    operands = x, filters, flip, bias, y
+    if not (
+        _run(algorithm, False, plan, chunk, x.channels, *operands, levels, meter, padding)
+        and winograd_guard.repair(*operands, fields, algorithm.tile, levels)
+    ):
         return NotImplemented
     ties.restore(x, bias, y, fields)
     return y.data
@@ -102,5 +114,8 @@ def weight_gradient(dy: Images, x: Images, shape: tuple[int, ...], geometry: Any
     algorithm = Algorithm(shape[2], geometry.stride[0])
     plan, chunk = _schedule(dy, x.channels, algorithm, summing=True)
     pieces = memory.dense(plan.groups * shape[0], *shape[1:], dtype=x.data.dtype if plan.groups == 1 else torch.float32)
-    finished = _run(algorithm, True, plan, chunk, x.channels, x, dy, filters_of(pieces), geometry.padding)
-    return summed(pieces, shape) if finished else NotImplemented
+    noise = memory.dense(plan.groups * shape[0] * shape[1])
+    if not _run(algorithm, True, plan, chunk, x.channels, x, dy, filters_of(pieces), noise, geometry.padding):
+        return NotImplemented
+    dweight = summed(pieces, shape)
+    return dweight if winograd_sums.repair(x, dy, dweight, noise, geometry) else NotImplemented

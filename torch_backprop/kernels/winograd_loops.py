@@ -13,7 +13,8 @@ from torch_backprop.kernels.blocks import Schedule, block_at, task_at
 from torch_backprop.kernels.images import Images
 from torch_backprop.kernels.microkernel import PANEL, Matrix, Packed, multiply
 from torch_backprop.kernels.runtime import Kernel, share
-from torch_backprop.kernels.simd import Array, inlined
+from torch_backprop.kernels.simd import Array, fill, inlined
+from torch_backprop.kernels.winograd_levels import Levels, Meter, note_loudness
 from torch_backprop.kernels.winograd_tiles import (
     Matrices,
     filter_reader,
@@ -76,7 +77,8 @@ def kernels(algorithm: Algorithm) -> tuple[Kernel, Kernel]:
     maps, taps, tile = transforms(algorithm), algorithm.taps, algorithm.tile
     advance, size = algorithm.advance, algorithm.patch
     read_patches, read_gradients = tile_reader(maps.patch, advance, size), tile_reader(maps.gradient, tile, tile)
-    read_filters, write_filters = filter_reader(maps.filter, taps), filter_writer(maps.recover_filter, taps)
+    read_filters = filter_reader(maps.filter, taps)
+    write_filters = filter_writer(maps.recover_filter, maps.filter_noise, taps)
     write_tiles = tile_writer(maps.recover_tile, tile)
 
     def convolve(
@@ -87,7 +89,8 @@ def kernels(algorithm: Algorithm) -> tuple[Kernel, Kernel]:
         flip: int,
         bias: Array,
         y: Images,
-        tally: Array,
+        levels: Levels,
+        meter: Meter,
         padding: tuple[int, int],
         plan: Schedule,
         chunk: int,
@@ -98,14 +101,16 @@ def kernels(algorithm: Algorithm) -> tuple[Kernel, Kernel]:
         wishes: Array,
     ) -> bool:
         patching, tiling = (advance, size, padding), (tile, tile, (0, 0))
+        fill(meter.tiles, 0.0)
         for job in range(*share(plan.slices * plan.groups, part, parts)):
             start, stop, _, first, last = task_at(plan, job, y.channels)
-            if not (chunk or read_filters(weight, flip != 0, start, stop, 0, x.channels, panel, tally, filters)):
+            if not (chunk or read_filters(weight, flip != 0, start, stop, 0, x.channels, panel, meter, filters)):
                 return True
             for number in range(first, last):
                 block, ahead = block_at(plan, number), block_at(plan, number + 1)
                 tiles = block.images * block.rows * block.columns
-                read_patches(x, block, padding, 0, x.channels, panel, patches)
+                measure = number % plan.slices == job // plan.groups  # the slices take turns
+                read_patches(x, block, padding, 0, x.channels, panel, patches, levels, meter.sums, measure)
                 for channel in range(start, stop, PANEL):
                     end, kept = min(channel + PANEL, stop), 0 if chunk else place_of(filters, 0, channel - start)[0]
                     forget(wishes)
@@ -115,14 +120,15 @@ def kernels(algorithm: Algorithm) -> tuple[Kernel, Kernel]:
                     for top in range(0, x.channels, chunk or x.channels):
                         bottom = min(top + (chunk or x.channels), x.channels)
                         if chunk and not read_filters(
-                            weight, flip != 0, channel, end, top, bottom, panel, tally, filters
+                            weight, flip != 0, channel, end, top, bottom, panel, meter, filters
                         ):
                             return True
                         _apply_filters(
                             patches, top, filters, kept, products, (tiles, bottom - top, end - channel), wishes
                         )
-                    if not write_tiles(y, block, channel, end, bias, panel, products):
+                    if not write_tiles(y, block, channel, end, bias, panel, products, meter):
                         return True
+                note_loudness(levels.loudness, meter.tiles, plan, block, job // plan.groups)
         return False
 
     def correlate(
@@ -131,6 +137,7 @@ def kernels(algorithm: Algorithm) -> tuple[Kernel, Kernel]:
         x: Images,
         dy: Images,
         dweight: Images,
+        noises: Array,
         padding: tuple[int, int],
         plan: Schedule,
         chunk: int,
@@ -145,6 +152,7 @@ def kernels(algorithm: Algorithm) -> tuple[Kernel, Kernel]:
         for job in range(*share(plan.slices * plan.groups, part, parts)):
             start, stop, group, first, last = task_at(plan, job, dy.channels)
             offset = group * dy.channels
+            noise = Matrix(noises, offset * x.channels - offset, dy.channels, 1)
             for number in range(first, last):
                 block, ahead = block_at(plan, number), block_at(plan, number + 1)
                 tiles = block.images * block.rows * block.columns
@@ -164,11 +172,11 @@ def kernels(algorithm: Algorithm) -> tuple[Kernel, Kernel]:
                         sizes = bottom - top, tiles, end - channel
                         _sum_over_tiles(patches, top, gradients, sums, kept, sizes, number > first, wishes)
                         if chunk and not write_filters(
-                            dweight, offset + channel, offset + end, top, bottom, panel, sums
+                            dweight, noise, offset + channel, offset + end, top, bottom, panel, sums
                         ):
                             return True
-            if not (chunk or write_filters(dweight, offset + start, offset + stop, 0, x.channels, panel, sums)):
+            if not (chunk or write_filters(dweight, noise, offset + start, offset + stop, 0, x.channels, panel, sums)):
                 return True
         return False
 
-    return Kernel(convolve, identity=str(algorithm)), Kernel(correlate, identity=str(algorithm))
+    return Kernel(convolve, "", str(algorithm), frugal=False), Kernel(correlate, "", str(algorithm), frugal=False)

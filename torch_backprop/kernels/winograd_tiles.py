@@ -15,8 +15,19 @@ from torch_backprop.kernels.images import (
     write_patch,
     write_run,
 )
-from torch_backprop.kernels.microkernel import PANEL
-from torch_backprop.kernels.simd import LANES, Array, Vector, device_function, inlined, load, store
+from torch_backprop.kernels.microkernel import PANEL, Matrix
+from torch_backprop.kernels.simd import LANES, Array, Vector, device_function, fill, inlined, load, store, where
+from torch_backprop.kernels.winograd_levels import (
+    Levels,
+    Meter,
+    add_channels,
+    has_exact_results,
+    has_faint_tap,
+    inverse_of_typical,
+    note_levels,
+    tally_size,
+    tally_weights,
+)
 
 
 class Matrices(NamedTuple):
@@ -56,7 +67,16 @@ def wish_block(wishes: Array, batch: Images, block: Block, start: int, stop: int
 def tile_reader(transform: Any, advance: int, size: int) -> Any:
     @device_function
     def read_tiles(
-        source: Images, block: Block, padding: tuple[int, int], start: int, stop: int, panel: Array, out: Matrices
+        source: Images,
+        block: Block,
+        padding: tuple[int, int],
+        start: int,
+        stop: int,
+        panel: Array,
+        out: Matrices,
+        levels: Levels | None = None,
+        sums: Array = None,
+        measure: bool = False,
     ) -> None:
         """Transform channels `start` to `stop` of a block's tiles into the rows of `out`."""
         patch = _patch(block, advance, size, padding)
@@ -64,11 +84,15 @@ def tile_reader(transform: Any, advance: int, size: int) -> Any:
         for image in range(block.images):
             for channel in range(start, stop, LANES):
                 read_patch(source, block.image + image, channel, patch, panel)
+                if levels is not None and measure:
+                    add_channels(sums, panel, patch, channel == start)
                 for row in range(block.rows):
                     for column in range(block.columns):
                         pixels = (row * patch.width + column) * advance * LANES, patch.width * LANES, LANES
                         place = place_of(out, (image * block.rows + row) * block.columns + column, channel - start)
                         transform(panel, pixels, out.data, place)
+            if levels is not None and measure:
+                note_levels(levels, sums, source, block.image + image, patch)
 
     return read_tiles
 
@@ -76,18 +100,22 @@ def tile_reader(transform: Any, advance: int, size: int) -> Any:
 def tile_writer(recover: Any, tile: int) -> Any:
     @device_function
     def write_tiles(
-        y: Images, block: Block, start: int, stop: int, bias: Array, panel: Array, products: Matrices
+        y: Images, block: Block, start: int, stop: int, bias: Array, panel: Array, products: Matrices, meter: Meter
     ) -> bool:
         """Transform channels `start` to `stop` of a block back. False if a value is not finite."""
         patch, check = _patch(block, tile, tile, (0, 0)), simd.splat(0.0)
         for image in range(block.images):
             for channel in range(start, stop, LANES):
-                shift = load(bias, channel, len(bias) - channel)
+                shift, inverse = load(bias, channel, len(bias) - channel), load(meter.inverses, channel, LANES)
                 for row in range(block.rows):
                     for column in range(block.columns):
-                        place = place_of(products, (image * block.rows + row) * block.columns + column, channel - start)
+                        number = (image * block.rows + row) * block.columns + column
                         target = ((row * patch.width + column) * tile * LANES, patch.width * LANES, LANES)
-                        check += recover(products.data, place, panel, target, shift)
+                        size = recover(products.data, place_of(products, number, channel - start), panel, target, shift)
+                        check, before = check + size, load(meter.tiles, number * LANES, LANES)
+                        store(
+                            meter.tiles, number * LANES, LANES, where(size * inverse > before, size * inverse, before)
+                        )
                 write_patch(y, block.image + image, channel, patch, panel)
         return _is_finite(check)
 
@@ -95,7 +123,7 @@ def tile_writer(recover: Any, tile: int) -> Any:
 
 
 def filter_reader(transform: Any, taps: int) -> Any:
-    area = taps * taps
+    area, counts_size = taps * taps, tally_size(taps)
 
     @device_function
     def read_filters(
@@ -106,19 +134,19 @@ def filter_reader(transform: Any, taps: int) -> Any:
         top: int,
         bottom: int,
         panel: Array,
-        tally: Array,
+        meter: Meter,
         out: Matrices,
     ) -> bool:
         """Transform the filters from inputs `top` to `bottom`, each an image of `weight`, to outputs `start` to `stop`.
 
-        False if a quarter of some output's filter is zeros or round numbers, as in an identity, pruned or Sobel filter.
-        Direct convolution gives those exact zeros and ties on inputs that differ, which nothing here can reproduce.
+        False if only direct convolution suits them.
         """
+        tally = meter.tally
         together = LANES if weight.image_step == area else 1  # consecutive images then read as one long one
         for channel in range(start, stop, LANES):
-            counts = 2 * ((channel - start) % PANEL)
-            round_numbers = load(tally, counts, LANES if top else 0)
-            nonzero = simd.reinterpreted(load(tally, counts + LANES, LANES if top else 0))
+            counts = (channel - start) % PANEL // LANES * counts_size
+            if top == 0:
+                fill(tally[counts : counts + counts_size], 0.0)
             for row in range(top, bottom):
                 lane = row % together
                 at = lane * area * LANES
@@ -130,32 +158,35 @@ def filter_reader(transform: Any, taps: int) -> Any:
                     read_run(weight, row, channel, 0, area * min(together, bottom - row), panel, 0)
                 place = (at + (area - 1) * LANES, -taps * LANES, -LANES) if flip else (at, taps * LANES, LANES)
                 transform(panel, place, out.data, place_of(out, row - top, channel - start))
-                for tap in range(area):
-                    bits = simd.reinterpreted(load(panel, at + tap * LANES, LANES))
-                    round_numbers += bits & 0xFFFFF == 0
-                    nonzero |= bits << 1
-            store(tally, counts, LANES, round_numbers)
-            store(tally, counts + LANES, LANES, simd.reinterpreted(nonzero))
-            if bottom == weight.count and simd.mask_bits((nonzero != 0) & (4 * round_numbers >= area * bottom)):
-                return False
+                tally_weights(panel, at, area, tally, counts)
+            if bottom == weight.count:
+                if has_exact_results(tally, counts, area * bottom) or has_faint_tap(tally, counts, area, bottom):
+                    return False
+                store(meter.inverses, channel, LANES, inverse_of_typical(tally, counts, area, bottom))
         return True
 
     return read_filters
 
 
-def filter_writer(recover: Any, taps: int) -> Any:
+def filter_writer(recover: Any, noise_of: Any, taps: int) -> Any:
     area = taps * taps
 
     @device_function
     def write_filters(
-        dweight: Images, start: int, stop: int, top: int, bottom: int, panel: Array, sums: Matrices
+        dweight: Images, noise: Matrix, start: int, stop: int, top: int, bottom: int, panel: Array, sums: Matrices
     ) -> bool:
-        """The inverse of `read_filters`. False if a value is not finite."""
+        """The inverse of `read_filters`. `noise` gets each filter's measure for `winograd_sums.py`.
+
+        False if a value is not finite.
+        """
         check, mine = simd.splat(0.0), with_channels(dweight, stop)
         for channel in range(start, stop, LANES):
             for row in range(top, bottom):
-                place = (row % LANES * area * LANES, taps * LANES, LANES)
-                check += recover(sums.data, place_of(sums, row - top, channel - start), panel, place, simd.splat(0.0))
+                source, place = place_of(sums, row - top, channel - start), row % LANES * area * LANES
+                recover(sums.data, source, panel, (place, taps * LANES, LANES), simd.splat(0.0))
+                size = noise_of(sums.data, source)
+                check = check + size
+                store(noise.data, noise.start + row * noise.row_step + channel, stop - channel, size)
                 if row % LANES == LANES - 1 or row == bottom - 1:
                     write_run(mine, row - row % LANES, channel, 0, area * (row % LANES + 1), panel, 0)
         return _is_finite(check)

@@ -49,6 +49,9 @@ class _Term:
     def __sub__(self, other: "_Term") -> "_Term":
         return self._combined("fsub", other.value)
 
+    def size(self) -> "_Term":
+        return _Term(self.builder, simd.call_llvm(self.builder, f"fabs.v{LANES}f32", self.value.type, [self.value]))
+
     def __rmul__(self, factor: float) -> "_Term":
         return self if factor == 1 else self._combined("fmul", self.value.type([factor] * LANES))
 
@@ -122,23 +125,25 @@ def _interleaved(even: Terms, odd: Terms) -> Terms:
     return [(even, odd)[place % 2][place // 2] for place in range(len(even) + len(odd))]
 
 
+_PLACE = types.UniTuple(types.intp, 3)
+
+
+def _cell(context: Any, builder: Any, kind: Any, array: Any, place: Any, row: int, column: int) -> Any:
+    """A pointer to a whole vector."""
+    start, row_step, column_step = cgutils.unpack_tuple(builder, place)
+    offset = builder.add(builder.mul(row_step, simd.index(row)), builder.mul(column_step, simd.index(column)))
+    pointer = simd.address(context, builder, kind, array, builder.add(start, offset), simd.index(LANES))
+    return builder.bitcast(pointer, context.get_value_type(simd.FLOATS).as_pointer())
+
+
 def _on_both_sides(matrix: Callable[[Terms], Terms], inputs: int, recovers: bool = False) -> Any:
     """Apply a matrix to the columns, then the rows, of a square of vectors at (start, row step, column step)."""
-    place_type = types.UniTuple(types.intp, 3)
 
     @intrinsic
     def unrolled(typer: Any, source: Any, source_place: Any, target: Any, target_place: Any, shift: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             def cell(slot: int, row: int, column: int) -> Any:
-                """A pointer to a whole vector."""
-                start, row_step, column_step = cgutils.unpack_tuple(builder, args[slot + 1])
-                offset = builder.add(
-                    builder.mul(row_step, simd.index(row)), builder.mul(column_step, simd.index(column))
-                )
-                place = signature.args[slot], args[slot], builder.add(start, offset), simd.index(LANES)
-                return builder.bitcast(
-                    simd.address(context, builder, *place), context.get_value_type(simd.FLOATS).as_pointer()
-                )
+                return _cell(context, builder, signature.args[slot], args[slot], args[slot + 1], row, column)
 
             columns = [
                 matrix([_Term(builder, builder.load(cell(0, i, j), align=4)) for i in range(inputs)])
@@ -147,13 +152,13 @@ def _on_both_sides(matrix: Callable[[Terms], Terms], inputs: int, recovers: bool
             totals = []
             for i, line in enumerate(zip(*columns, strict=True)):
                 row = matrix(line)
+                totals.append(_total([term.size() for term in row]))
                 row = [term + _Term(builder, args[4]) for term in row] if recovers else row
                 for j, term in enumerate(row):
                     builder.store(term.value, cell(2, i, j), align=4)
-                totals.append(_total(row))
             return _total(totals).value
 
-        return simd.FLOATS(source, place_type, target, place_type, shift), generate
+        return simd.FLOATS(source, _PLACE, target, _PLACE, shift), generate
 
     @device_function
     def transform_square(source: Array, source_place: Any, target: Array, target_place: Any) -> None:
@@ -161,7 +166,7 @@ def _on_both_sides(matrix: Callable[[Terms], Terms], inputs: int, recovers: bool
 
     @device_function
     def recover_square(source: Array, source_place: Any, target: Array, target_place: Any, shift: Vector) -> Vector:
-        """Also adds `shift`, and returns the sum of the results, which is finite only if they all are."""
+        """Also adds `shift`, and returns the sum of the results' sizes before that."""
         return unrolled(source, source_place, target, target_place, shift)
 
     return recover_square if recovers else transform_square
@@ -203,6 +208,7 @@ class Transforms(NamedTuple):
     gradient: Any
     recover_tile: Any
     recover_filter: Any
+    filter_noise: Any = None
 
 
 def _strided(taps: int, transposed: bool) -> Transforms:
@@ -227,6 +233,32 @@ def _strided(taps: int, transposed: bool) -> Transforms:
     )
 
 
+def _largest_factors(taps: int, stride: int) -> list[float]:
+    """For each point, the most that it is multiplied by as a filter is recovered."""
+    powers = (1, 1, 1, *[Q ** (taps - 1 if stride == 1 else 2)] * 2, 1)
+    factors = [abs(scale) * power for scale, power in zip(_SCALES, powers, strict=True)]
+    return factors if stride == 1 else [*factors[1:], *([1.0] if taps == 3 else factors[1:])]
+
+
+def _weighted_sizes(factors: list[float]) -> Any:
+    """The sum of |m| over a square of vectors, each times the factors of its row and its column."""
+
+    @intrinsic
+    def weighted_sizes(typer: Any, source: Any, place: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            def size(row: int, column: int) -> _Term:
+                return _Term(
+                    builder, builder.load(_cell(context, builder, source, args[0], args[1], row, column), align=4)
+                ).size()
+
+            lines = (_total(across * size(i, j) for j, across in enumerate(factors)) for i in range(len(factors)))
+            return _total(down * line for down, line in zip(factors, lines, strict=True)).value
+
+        return simd.FLOATS(source, _PLACE), generate
+
+    return weighted_sizes
+
+
 def transforms(algorithm: Algorithm) -> Transforms:
     taps, stride, transposed = algorithm
     if stride == 1:
@@ -240,4 +272,5 @@ def transforms(algorithm: Algorithm) -> Transforms:
         _on_both_sides(maps.gradient, algorithm.tile),
         _on_both_sides(maps.recover_tile, algorithm.points, recovers=True),
         _on_both_sides(maps.recover_filter, algorithm.filter_points, recovers=True),
+        _weighted_sizes(_largest_factors(taps, stride)),
     )

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from torch_backprop.core import Context, Function, apart, apply, destination, twin
+from torch_backprop.core import Context, Function, apply, destination, hand_over, twin
 from torch_backprop.kernels import pointwise
 from torch_backprop.layers.arguments import expands_to
 from torch_backprop.layers.sums import unbroadcast
@@ -28,7 +28,9 @@ class AddFunction(Function):
         needs_da, needs_db, _ = ctx.needs_input_grad
         da = unbroadcast(dy, ctx.a_shape) if needs_da else None
         db = unbroadcast(dy if ctx.alpha == 1 else dy * ctx.alpha, ctx.b_shape) if needs_db else None
-        return *(apart(dy) if da is db is dy else (da, db)), None
+        if da is db is dy:
+            hand_over(dy)
+        return da, db, None
 
 
 @pointwise

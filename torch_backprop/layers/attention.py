@@ -249,6 +249,9 @@ def scaled_dot_product_attention(
         heads, shared = q.shape[-3], math.lcm(k.shape[-3], v.shape[-3])
         if heads % shared or (mask is not None and mask.dim() > 2 and mask.shape[-3] not in (1, heads)):
             return NotImplemented
+        unshared = (k.numel() + v.numel()) * heads // shared  # backward makes a dk and a dv for each query head
+        if unshared > 4 * (q.numel() + k.numel()):
+            return NotImplemented
         k, v = [x if x.shape[-3] == shared else x.repeat_interleave(shared // x.shape[-3], -3) for x in (k, v)]
         q, k, v, order = q.unflatten(-3, (shared, -1)), k.unsqueeze(-3), v.unsqueeze(-3), order and (0, 3, 1, 2, 4)
         if mask is not None and mask.dim() > 2:

@@ -37,11 +37,18 @@ class Averaging(NamedTuple):
     def count(self) -> int:  # type: ignore[override]
         return self.axis.count
 
-    def table(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        positions, inside = self.axis.positions(device)
-        counted = positions < self.size + self.axis.padding if self.count_padding else inside
-        weights = torch.ones_like(positions, dtype=dtype) / (self.divisor or counted.sum(1, keepdim=True))
-        return torch.where(inside, positions, self.size), weights
+    @property
+    def taps(self) -> int:
+        return self.axis.reach
+
+    def table(self, outputs: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        axis, (first, last) = self.axis, self.axis.ends(outputs[:, None])
+        cells = first + torch.arange(self.taps, device=outputs.device)
+        padded = (axis.size + 2 * axis.padding - outputs[:, None] * axis.stride).clamp(max=axis.taps)
+        length = padded if self.count_padding else last - first + 1
+        return torch.where(cells <= last, cells, self.size), torch.ones_like(cells, dtype=dtype) / (
+            self.divisor or length
+        )
 
 
 class AvgPoolFunction(ResampleFunction):

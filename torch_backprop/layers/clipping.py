@@ -4,13 +4,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_backprop.core import Context, Function, apply, destination, save_packed, saved_packed, twin
+from torch_backprop.core import Context, Function, apply, destination, private, save_packed, saved_packed, twin
 from torch_backprop.kernels import pointwise
 from torch_backprop.layers.rectifiers import blocked
+
+PASSES_AT_A_FLOOR = private.clamp_passes_at_its_bound()
 
 
 def at_least(x: Tensor, floor: float) -> Tensor:
     return torch.where(x < floor, floor, x)
+
+
+def is_past(x: Tensor, floor: float) -> Tensor:
+    """Where the gradient of max(x, floor) passes. At the kink itself, either choice is a subgradient."""
+    return (x > floor) | ((x == floor) & PASSES_AT_A_FLOOR)
 
 
 def clamp(x: Tensor, low: float, high: float) -> Tensor:

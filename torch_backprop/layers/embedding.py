@@ -1,12 +1,14 @@
 """Looking up rows of a table. weight is (rows, features), and `ids` name rows."""
 
+import math
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_backprop.core import Context, Function, apply, readable, reshaped, twin, widen, zeros_for
+from torch_backprop.core import Context, Function, apply, in_blocks, readable, reshaped, twin, widen, zeros_for
 from torch_backprop.kernels import accelerated
 from torch_backprop.layers.arguments import alike, is_integer, within
 
@@ -20,21 +22,23 @@ class Table(NamedTuple):
     sparse: bool
 
 
-def table_gradient(drows: Tensor, ids: Tensor, table: Table) -> Tensor:
-    """Add each looked-up row's gradient to the row that it came from."""
-    shape = (table.rows, drows.shape[1])
+def table_gradient(blocks: Iterable[tuple[Tensor, Tensor]], ids: Tensor, table: Table) -> Tensor:
+    """Add each looked-up row's gradient to the row that it came from. Each block is some ids, and their gradients."""
     if table.sparse:
+        drows = torch.cat([drows for _, drows in blocks])
         learning = slice(None) if table.padding is None else ids != table.padding
         return torch.sparse_coo_tensor(
-            ids[learning].unsqueeze(0).long(), drows[learning], shape, check_invariants=False
+            ids[learning].unsqueeze(0).long(), drows[learning], (table.rows, drows.shape[1]), check_invariants=False
         )
-    wide = widen(drows)
+    dweight: Any = None
+    for some, drows in blocks:
+        dweight = zeros_for((table.rows, drows.shape[1]), widen(drows), some) if dweight is None else dweight
+        dweight.index_add_(0, some, widen(drows))
     if table.scale_by_frequency:
-        counts = ids.new_zeros(table.rows).index_add(0, ids, torch.ones_like(ids))
-        wide = wide / counts[ids].unsqueeze(1)
+        dweight /= ids.new_zeros(table.rows).index_add(0, ids, torch.ones_like(ids)).clamp(min=1).unsqueeze(1)
     if table.padding is not None:
-        wide = torch.where((ids == table.padding).unsqueeze(1), 0.0, wide)
-    return zeros_for(shape, wide, ids).index_add_(0, ids, wide).to(drows.dtype)
+        dweight[table.padding] = 0
+    return dweight.to(drows.dtype)
 
 
 class EmbeddingFunction(Function):
@@ -49,7 +53,8 @@ class EmbeddingFunction(Function):
     @staticmethod
     def backward(ctx: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
         (ids,) = ctx.saved_tensors
-        return table_gradient(dy.reshape(-1, dy.shape[-1]), ids.reshape(-1), ctx.table), None, None
+        ids = ids.reshape(-1)
+        return table_gradient([(ids, dy.reshape(-1, dy.shape[-1]))], ids, ctx.table), None, None
 
 
 def _table(weight: Tensor, ids: Any, padding: Any, by_frequency: bool, sparse: bool) -> Table | None:
@@ -98,30 +103,37 @@ def bag_of_each(ids: Tensor, starts: Tensor, table: Table) -> Tensor:
     return bags if table.padding is None else torch.where(ids == table.padding, len(starts), bags)
 
 
-def sum_by_bag(values: Tensor, bags: Tensor, count: int) -> Tensor:
-    return values.new_zeros(count + 1, *values.shape[1:]).index_add(0, bags, values)
-
-
 def bag_sizes(bags: Tensor, count: int) -> Tensor:
-    return sum_by_bag(torch.ones_like(bags), bags, count).clamp(min=1).unsqueeze(1)
+    return bags.new_zeros(count + 1).index_add(0, bags, torch.ones_like(bags)).clamp(min=1).unsqueeze(1)
 
 
 @accelerated
 def bag_totals(weight: Tensor, ids: Tensor, starts: Tensor, factors: Any, mean: bool, table: Table) -> Tensor:
-    bags, looked_up = bag_of_each(ids, starts, table), widen(weight.index_select(0, ids))
-    y = sum_by_bag(looked_up if factors is None else looked_up * factors.unsqueeze(1), bags, len(starts))
+    bags = bag_of_each(ids, starts, table)
+    y: Any = None
+    for some in in_blocks(len(ids), weight.shape[1], ids):
+        looked_up = widen(weight.index_select(0, ids[some]))
+        looked_up = looked_up if factors is None else looked_up * factors[some].unsqueeze(1)
+        y = zeros_for((len(starts) + 1, weight.shape[1]), looked_up, bags) if y is None else y
+        y.index_add_(0, bags[some], looked_up)
     return (y / bag_sizes(bags, len(starts)) if mean else y)[:-1].to(weight.dtype, copy=True)
 
 
-def for_each_id(dy: Tensor, ids: Tensor, starts: Tensor, mean: bool, table: Table) -> Tensor:
+def for_each_id(dy: Tensor, ids: Tensor, starts: Tensor, mean: bool, table: Table) -> Iterator[tuple[Tensor, Tensor]]:
+    """For a block of ids at a time: their places, and the share of dy that each one's bag gives it."""
     bags, dy = bag_of_each(ids, starts, table), torch.constant_pad_nd(dy, (0, 0, 0, 1))
-    return (dy / bag_sizes(bags, len(starts)) if mean else dy).index_select(0, bags)
+    dy = dy / bag_sizes(bags, len(starts)) if mean else dy
+    for some in in_blocks(len(ids), 1 if table.sparse else dy.shape[1], ids):
+        yield some, dy.index_select(0, bags[some])
 
 
 @accelerated
 def bag_totals_backward(dy: Tensor, ids: Tensor, starts: Tensor, factors: Any, mean: bool, table: Table) -> Tensor:
-    drows = for_each_id(dy, ids, starts, mean, table)
-    return table_gradient(drows if factors is None else drows * factors.unsqueeze(1), ids, table)
+    blocks = (
+        (ids[some], drows if factors is None else drows * factors[some].unsqueeze(1))
+        for some, drows in for_each_id(dy, ids, starts, mean, table)
+    )
+    return table_gradient(blocks, ids, table)
 
 
 class EmbeddingBagFunction(Function):
@@ -146,7 +158,8 @@ class EmbeddingBagFunction(Function):
         dweight = bag_totals_backward(dy, ids, starts, factors, ctx.mean, ctx.table) if needs_dweight else None
         if not needs_dfactors:
             return dweight, None, None, None, None, None
-        dfactors = (for_each_id(dy, ids, starts, ctx.mean, ctx.table) * weight.index_select(0, ids)).sum(1)
+        blocks = for_each_id(dy, ids, starts, ctx.mean, ctx.table)
+        dfactors = torch.cat([(drows * weight.index_select(0, ids[some])).sum(1) for some, drows in blocks])
         return dweight, None, None, dfactors, None, None
 
 
@@ -158,13 +171,16 @@ class EmbeddingBagMaxFunction(Function):
 
     @staticmethod
     def forward(ctx: Context, weight: Tensor, ids: Tensor, starts: Tensor, table: Table) -> Tensor:
-        looked_up, shape = weight.index_select(0, ids), (len(starts) + 1, weight.shape[1])
-        bags = bag_of_each(ids, starts, table).unsqueeze(1).expand(looked_up.shape)
-        y = looked_up.new_zeros(shape).scatter_reduce(0, bags, looked_up, "amax", include_self=False)
-        places = torch.where(
-            looked_up == y.gather(0, bags), torch.arange(len(ids), device=ids.device)[:, None], len(ids)
-        )
-        first = places.new_full(shape, len(ids)).scatter_reduce(0, bags, places, "amin")[:-1]
+        bags, shape = bag_of_each(ids, starts, table).unsqueeze(1), (len(starts) + 1, weight.shape[1])
+        y, first = weight.new_full(shape, -math.inf), bags.new_full(shape, len(ids))
+        blocks = list(in_blocks(len(ids), shape[1], y.expand(32, *shape)))  # each block copies y
+        for some in blocks:
+            y = y.scatter_reduce(0, bags[some].expand(-1, shape[1]), weight.index_select(0, ids[some]), "amax")
+        for some in blocks:
+            mine = bags[some].expand(-1, shape[1])
+            places = torch.where(weight.index_select(0, ids[some]) == y.gather(0, mine), some[:, None], len(ids))
+            first = first.scatter_reduce(0, mine, places, "amin")
+        y, first = torch.where((first == len(ids)) & ~y.isnan(), 0.0, y), first[:-1]
         ctx.save_for_backward(torch.constant_pad_nd(ids, (0, 1), -1)[first].int())
         ctx.rows = table.rows
         return y[:-1].clone()

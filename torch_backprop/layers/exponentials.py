@@ -54,7 +54,7 @@ def levelled(x: Tensor, alpha: float, rate: float, scale: float) -> Tensor:
 
 @pointwise
 def levelled_backward(dy: Tensor, x: Tensor, alpha: float, rate: float, scale: float) -> Tensor:
-    below = torch.where(x > 0, 0.0, x)  # an overflow in the unused branch would make the second derivative NaN
+    below = torch.where(x >= 0, 0.0, x)  # an overflow in the unused branch would make the second derivative NaN
     return scale * torch.where(x > 0, dy, dy * (alpha * rate) * torch.exp(rate * below))
 
 

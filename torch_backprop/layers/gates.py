@@ -84,7 +84,7 @@ def cubic_gated(x: Tensor) -> Tensor:
 @pointwise
 def cubic_gated_backward(dy: Tensor, x: Tensor) -> Tensor:
     gate = torch.sigmoid(4 * NORMAL_PEAK * (x + CUBIC * x * x * x))
-    return dy * gate * (1 + x * (1 - gate) * 4 * NORMAL_PEAK * (1 + 3 * CUBIC * x * x))
+    return dy * (gate + x * gate * (1 - gate) * 4 * NORMAL_PEAK * (1 + 3 * CUBIC * x * x))
 
 
 class TanhGELUFunction(Function):

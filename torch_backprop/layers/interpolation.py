@@ -20,10 +20,10 @@ class Nearest(NamedTuple):
     count: int  # type: ignore[assignment]
     step: float  # input cells for each output cell
     shift: float  # 0 measures from the edges of cells, and 1/2 from their centres
-    mode: str = "nearest"  # or the two kinds would compare equal
+    taps: int = 1
 
-    def table(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        outputs = torch.arange(self.count, device=device, dtype=torch.float32)[:, None]  # PyTorch rounds in float32
+    def table(self, outputs: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        outputs = outputs[:, None].float()  # PyTorch rounds in float32
         cells = ((outputs + self.shift) * self.step).long().clamp(max=self.size - 1)
         return cells, torch.ones_like(cells, dtype=dtype)
 
@@ -33,11 +33,10 @@ class Between(NamedTuple):
     count: int  # type: ignore[assignment]
     step: float
     shift: float
-    mode: str = "linear"
+    taps: int = 2
 
-    def table(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        outputs = torch.arange(self.count, device=device, dtype=dtype)
-        places = ((outputs + self.shift) * self.step - self.shift).clamp(min=0)
+    def table(self, outputs: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        places = ((outputs.to(dtype) + self.shift) * self.step - self.shift).clamp(min=0)
         left = places.long().clamp(max=self.size - 1)
         share = (places - left).clamp(0, 1)
         return torch.stack([left, (left + 1).clamp(max=self.size - 1)], 1), torch.stack([1 - share, share], 1)

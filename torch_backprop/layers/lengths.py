@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch_backprop.core import Autocast, Context, Function, apply, twin, with_autocast
 from torch_backprop.kernels import pointwise
 from torch_backprop.layers.arguments import is_dim, is_integer
+from torch_backprop.layers.clipping import is_past
 
 
 def length(x: Tensor, p: float, dims: tuple[int, ...]) -> Tensor:
@@ -49,7 +50,7 @@ class DistanceFunction(Function):
         ctx.save_for_backward(a, b)
         ctx.p, ctx.eps = p, eps
         if p == 2:
-            return squared_gap.sum(a, b, eps, dims=(a.dim() - 1,), keepdim=False).sqrt()
+            return squared_gap.sum(a, b, eps, dims=(a.dim() - 1,), keepdim=False).sqrt().contiguous()
         return torch.linalg.vector_norm(a - b + eps, p, -1)
 
     @staticmethod
@@ -97,7 +98,7 @@ class NormalizeFunction(Function):
         (x,) = ctx.saved_tensors
         size = length(x, ctx.p, ctx.dims)
         divisor = size.clamp_min(ctx.eps)
-        along_y = torch.where(size >= ctx.eps, (dy * x).sum(ctx.dims, keepdim=True) / divisor, 0.0)
+        along_y = torch.where(is_past(size, ctx.eps), (dy * x).sum(ctx.dims, keepdim=True) / divisor, 0.0)
         return (dy - along_y * length_gradient(x, size, ctx.p, ctx.dims)) / divisor, None, None, None
 
 

@@ -1,5 +1,7 @@
 """Matrix products. For a linear layer x is (..., inputs), weight is (outputs, inputs), and y is (..., outputs)."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor, nn
 from torch_backprop.core import Autocast, Context, Function, apply, reshaped, twin
 from torch_backprop.kernels import accelerated
 from torch_backprop.layers.arguments import alike
+from torch_backprop.layers.shape import in_rows
 from torch_backprop.layers.sums import column_sums, unbroadcast
 
 
@@ -46,7 +49,7 @@ class LinearFunction(Function):
         dweight = product(dy.T, rows(x)) if needs_dweight else None
         del x  # it may have been replayed, and dx needs as much room
         dx = product(dy, weight) if needs_dx else None
-        dx = dx.view(*batch, weight.shape[1]) if dx is not None and len(batch) != 1 else dx
+        dx = reshaped(dx, (*batch, weight.shape[1])) if dx is not None and len(batch) != 1 else dx
         return dx, dweight, column_sums(dy) if needs_dbias else None
 
 
@@ -56,7 +59,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return NotImplemented
     if input.shape[-1] != weight.shape[1] or (bias is not None and bias.shape != weight.shape[:1]):
         return NotImplemented
-    return apply(LinearFunction, input, weight, bias)
+    return apply(LinearFunction, in_rows(input) if weight.requires_grad else input, weight, bias)
 
 
 class Linear(nn.Linear):
@@ -64,8 +67,21 @@ class Linear(nn.Linear):
         return linear(input, self.weight, self.bias)
 
 
+def is_one_matrix(shape: Sequence[int]) -> bool:
+    return math.prod(shape[:-2]) == 1
+
+
 def batched_product(a: Tensor, b: Tensor) -> Tensor:
-    return a @ b if b.dim() > 2 else reshaped(product(rows(a), b), (*a.shape[:-1], b.shape[1]))
+    if b.dim() > a.dim() or not is_one_matrix(b.shape):
+        return a @ b
+    return reshaped(product(rows(a), b.reshape(b.shape[-2:])), (*a.shape[:-1], b.shape[-1]))
+
+
+def summed_product(a: Tensor, b: Tensor, shape: Sequence[int]) -> Tensor:
+    """a b, summed down to this shape. Where one matrix served the whole batch, the sum over that joins the product."""
+    if is_one_matrix(shape) and a.shape[:-2] == b.shape[:-2]:
+        return product(rows(a.mT).T, rows(b)).reshape(shape)
+    return unbroadcast(batched_product(a, b), shape)
 
 
 class MatmulFunction(Function):
@@ -82,12 +98,8 @@ class MatmulFunction(Function):
     def backward(ctx: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
         a, b = ctx.saved_tensors
         needs_da, needs_db = ctx.needs_input_grad
-        da = unbroadcast(batched_product(dy, b.mT), ctx.a_shape) if needs_da else None
-        if (
-            needs_db and len(ctx.b_shape) == 2
-        ):  # one matrix served the whole batch, so the sum over it joins the product
-            return da, product(rows(a).T, rows(dy))
-        return da, unbroadcast(a.mT @ dy, ctx.b_shape) if needs_db else None
+        da = summed_product(dy, b.mT, ctx.a_shape) if needs_da else None
+        return da, summed_product(a.mT, dy, ctx.b_shape) if needs_db else None
 
 
 @twin(torch.matmul, Autocast.LOWER)
@@ -138,7 +150,7 @@ class BilinearFunction(Function):
 
 def _in_pieces(x: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
     """Few enough rows at a time that their outer products stay small."""
-    return rows(x).split(max((1 << 22) // (weight.shape[1] * weight.shape[2]), 1))
+    return rows(x).split(max(max(1 << 20, weight.numel() // 2) // (weight.shape[1] * weight.shape[2]), 1))
 
 
 @twin(F.bilinear)

@@ -1,7 +1,7 @@
 """Max pooling in one, two or three dimensions. x is (N, C, *space)."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,40 +13,52 @@ from torch_backprop.core import (
     Context,
     Function,
     apply,
-    arranged,
+    in_blocks,
+    in_format,
     memory_format,
+    reshaped,
     save_packed,
     saved_packed,
     twin,
+    zeros_for,
 )
 from torch_backprop.kernels import accelerated, pack, unpack
 from torch_backprop.layers.windows import Size, Windows, adaptive_windows, on_batch, sliding_windows
 
 
-def as_images(flat: Tensor, space: Sequence[int], form: torch.memory_format) -> Tensor:
-    return arranged(flat.reshape(*flat.shape[:2], *space), form)
+def as_images(blocks: list[Tensor], space: Sequence[int], form: torch.memory_format) -> Tensor:
+    flat = blocks[0] if len(blocks) == 1 else torch.cat(blocks, 2)
+    return in_format(reshaped(flat.contiguous(), (*flat.shape[:2], *space)), form)
 
 
 @accelerated
 def window_maxima(x: Tensor, windows: Windows) -> tuple[Tensor, Tensor]:
     """Each window's maximum, and its offset in the window. As in PyTorch, the first tie wins, and the last NaN."""
-    candidates = x.flatten(2)[:, :, windows.nearest_cells(x.device)]
-    y, first = candidates.max(-1)
-    last_nan = (candidates.isnan() * torch.arange(windows.taps, dtype=windows.offset_dtype, device=x.device)).amax(-1)
-    offsets = torch.where(y.isnan(), last_nan, first).to(windows.offset_dtype)
-    return as_images(y, windows.counts, memory_format(x)), as_images(offsets, windows.counts, memory_format(x))
+    pixels, tap = x.flatten(2), torch.arange(windows.taps, device=x.device)
+    maxima, offsets = [], []
+    for window in in_blocks(math.prod(windows.counts), len(x) * x.shape[1] * windows.taps, x):
+        cells, real = windows.cells(window[:, None], tap)
+        candidates = pixels[:, :, cells]
+        y, first = candidates.max(-1)
+        last_nan = ((candidates.isnan() & real) * tap.to(windows.offset_dtype)).amax(-1)
+        maxima.append(y)
+        offsets.append(torch.where(y.isnan(), last_nan, first).to(windows.offset_dtype))
+    return as_images(maxima, windows.counts, memory_format(x)), as_images(offsets, windows.counts, memory_format(x))
 
 
-def winners(offsets: Tensor, windows: Windows) -> Tensor:
-    """(N, C, windows): where each maximum lies in the flattened input."""
-    cells = windows.nearest_cells(offsets.device)
-    return cells[torch.arange(len(cells), device=cells.device), offsets.flatten(2).long()]
+def winners(offsets: Tensor, windows: Windows) -> Iterator[tuple[Tensor, Tensor]]:
+    """For a block of windows at a time: their numbers, and (N, C, windows), where in the input each maximum lies."""
+    flat = offsets.flatten(2)
+    for window in in_blocks(flat.shape[2], 4 * len(flat) * flat.shape[1], flat):
+        yield window, windows.cells(window, flat[:, :, window].long())[0]
 
 
 @accelerated
 def route_to_maxima(dy: Tensor, offsets: Tensor, windows: Windows, form: torch.memory_format) -> Tensor:
-    dx = dy.new_zeros(*dy.shape[:2], math.prod(windows.sizes))
-    return as_images(dx.scatter_add(2, winners(offsets, windows), dy.reshape(*dy.shape[:2], -1)), windows.sizes, form)
+    dx, dy = zeros_for((*dy.shape[:2], math.prod(windows.sizes)), dy, offsets), dy.reshape(*dy.shape[:2], -1)
+    for window, cells in winners(offsets, windows):
+        dx.scatter_add_(2, cells, dy[:, :, window])
+    return as_images([dx], windows.sizes, form)
 
 
 class MaxPoolFunction(Function):
@@ -70,7 +82,8 @@ class MaxPoolFunction(Function):
 
 
 def _max_indices(x: Tensor, windows: Windows) -> Tensor:
-    return as_images(winners(window_maxima(x.detach(), windows)[1], windows), windows.counts, memory_format(x))
+    blocks = [cells for _, cells in winners(window_maxima(x.detach(), windows)[1], windows)]
+    return as_images(blocks, windows.counts, memory_format(x))
 
 
 def _max_pool(dims: int, stock: Callable[..., Any], autocast: Autocast = Autocast.KEEP) -> Callable[..., Any]:

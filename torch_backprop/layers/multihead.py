@@ -17,9 +17,7 @@ from torch_backprop.layers.softmax import softmax
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None, pieces: int = 1) -> list[Tensor]:
-    """`linear`, cut into pieces, without copying a batch-first sequence that was only transposed."""
-    if not x.is_contiguous() and x.transpose(0, 1).is_contiguous():
-        return [y.transpose(0, 1) for y in project(x.transpose(0, 1), weight, bias, pieces)]
+    """`linear`, cut into pieces."""
     y = linear(x, weight, bias)
     return list(y.chunk(pieces, -1)) if pieces > 1 else [y]
 

@@ -34,6 +34,7 @@ class Border(NamedTuple):
     before: int
     after: int
     mode: str
+    taps: int = 1
 
     @property
     def count(self) -> int:  # type: ignore[override]
@@ -49,8 +50,8 @@ class Border(NamedTuple):
             and {"reflect": widest < self.size, "replicate": True, "circular": widest <= self.kept()}[self.mode]
         )
 
-    def table(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        cells, last = torch.arange(-self.before, self.size + self.after, device=device)[:, None], self.size - 1
+    def table(self, outputs: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        cells, last = outputs[:, None] - self.before, self.size - 1
         if self.mode == "reflect":
             cells = last - (last - cells.abs()).abs()
         elif self.mode == "replicate":
@@ -72,7 +73,9 @@ class CopyPadFunction(ResampleFunction):
 
 def _copy_pad(x: Tensor, borders: tuple[Border, ...]) -> Tensor:
     if x.dim() == len(borders) + 1:
-        return _copy_pad(x.contiguous().unsqueeze(0), borders).squeeze(0)
+        y = _copy_pad(x.contiguous().unsqueeze(0), borders).squeeze(0)
+        keeps_format = x.is_cpu and borders[0].mode != "circular"  # PyTorch takes a lone volume for a batch of images
+        return y.contiguous(memory_format=memory_format(x)) if keeps_format and x.dim() == 4 else y
     form = memory_format(x) if x.is_cpu and borders[0].mode != "circular" else torch.contiguous_format
     return apply(CopyPadFunction, x, borders, form)
 
@@ -86,7 +89,7 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
         return NotImplemented
     if mode == "constant":
         fill = 0 if value is None else value
-        return apply(ConstantPadFunction, input, tuple(pad), fill) if isinstance(fill, (int, float)) else NotImplemented
+        return with_autocast(Autocast.KEEP, apply, input, ConstantPadFunction, input, tuple(pad), fill)
     if mode not in ("reflect", "replicate", "circular") or value or dims > 3 or input.dim() - dims not in (1, 2):
         return NotImplemented
     borders = tuple(

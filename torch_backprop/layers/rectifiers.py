@@ -203,9 +203,10 @@ def rrelu(
 ) -> Tensor:
     if not -math.inf < lower <= upper < math.inf:
         return NotImplemented
+    x = input if inplace else input.contiguous()  # as PyTorch's result is
     if not training:
-        return apply(LeakyReLUFunction, input if inplace else input.contiguous(), (lower + upper) / 2, inplace=inplace)
-    return apply(RReLUFunction, input, *new_key(input.device), float(lower), float(upper), inplace=inplace)
+        return apply(LeakyReLUFunction, x, (lower + upper) / 2, inplace=inplace)
+    return apply(RReLUFunction, x, *new_key(input.device), float(lower), float(upper), inplace=inplace)
 
 
 class RReLU(nn.RReLU):

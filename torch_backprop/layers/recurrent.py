@@ -130,7 +130,7 @@ class RecurrentFunction(Function):
 
         dweights: list[Any] = [None] * count
         dfirst: list[Any] = [None] * count
-        here = history(stack.layers - 1)
+        here = [(dy, h, state) for _, h, state in history(stack.layers - 1)]  # nothing reads the last layer's outputs
         for layer in reversed(range(stack.layers)):
             below = history(layer - 1) if layer else []
             inputs, dinputs = stack.dropped(side_by_side([y for y, _, _ in below] or [x]), layer, key), None
@@ -153,7 +153,8 @@ class RecurrentFunction(Function):
                     dinputs = product(dfrom_x, w.input) if dinputs is None else dinputs + product(dfrom_x, w.input)
                 del dfrom_x, dfrom_h
             dy, here = stack.dropped(dinputs, layer, key), below
-        dh, *dc = [torch.stack(parts) for parts in zip(*dfirst, strict=True)]
+        states = zip(zip(*dfirst, strict=True), ctx.needs_input_grad[1:3], strict=False)
+        dh, *dc = [torch.stack(parts) if needed else None for parts, needed in states]
         return dy, dh, dc[0] if dc else None, None, None, None, *[gradient for each in dweights for gradient in each]
 
 

@@ -1,13 +1,12 @@
 """Layers that move values without changing them. Backward moves the gradients back."""
 
-import itertools
 from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_backprop.core import Context, Function, apply, in_order, memory_format, reshaped, twin
+from torch_backprop.core import Context, Function, apply, in_order, is_viewable, memory_format, reshaped, twin
 from torch_backprop.kernels import accelerated
 from torch_backprop.layers.arguments import is_dim, is_integer
 
@@ -33,12 +32,14 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     if input.is_contiguous() or not (is_dim(start_dim, input) and is_dim(end_dim, input)):
         return NotImplemented
     start, end = start_dim % input.dim(), end_dim % input.dim()
-    merged = [dim for dim in range(start, end + 1) if input.shape[dim] > 1]
-    if all(
-        input.stride(outer) == input.stride(inner) * input.shape[inner] for outer, inner in itertools.pairwise(merged)
-    ):
+    if is_viewable(input, start, end + 1):
         return NotImplemented
     return apply(FlattenFunction, input, (*input.shape[:start], -1, *input.shape[end + 1 :]))
+
+
+def in_rows(x: Tensor) -> Tensor:
+    """`x`, or a copy whose rows are evenly spaced. A linear layer needs one, and like PyTorch's it saves that one."""
+    return x if x.is_contiguous() or is_viewable(x, 0, x.dim() - 1) else apply(FlattenFunction, x, tuple(x.shape))
 
 
 class Flatten(nn.Flatten):

@@ -23,6 +23,8 @@ class StepFunction(Function):
 class SignFunction(StepFunction):
     """y = -1, 0 or 1, as x is negative, zero or positive. dx = 0. Saves nothing."""
 
+    replayable = True
+
     @staticmethod
     def forward(ctx: Context, x: Tensor) -> Tensor:
         return x.sign()

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from torch_backprop.core import twin_of, unrouted
@@ -94,6 +95,9 @@ class TransformerEncoder(nn.TransformerEncoder):
 
     @functools.wraps(nn.TransformerEncoder.forward)
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        tensors = (*args, *kwargs.values(), *self.parameters())
+        if torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in tensors):
+            return super().forward(*args, **kwargs)
         return unrouted(super().forward, *args, **kwargs)
 
 

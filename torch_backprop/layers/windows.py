@@ -1,4 +1,4 @@
-"""Which cells each pooling window covers. Pools in any number of dimensions read it from one table."""
+"""Which cells each pooling window covers. Pools in any number of dimensions share this."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -23,15 +23,18 @@ class Axis(NamedTuple):
     padding: int = 0
     dilation: int = 1
 
-    def positions(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        """The position of each tap of each window, and whether it belongs to the input. Both are (count, taps)."""
-        window = torch.arange(self.count, device=device)[:, None]
-        tap = torch.arange(self.taps, device=device)
-        if self.stride:
-            positions = window * self.stride - self.padding + tap * self.dilation
-            return positions, (positions >= 0) & (positions < self.size)
-        positions = window * self.size // self.count + tap
-        return positions, positions * self.count < (window + 1) * self.size
+    def ends(self, window: Tensor) -> tuple[Tensor, Tensor]:
+        """The first and the last cell of the input in each of these windows."""
+        if not self.stride:
+            return window * self.size // self.count, ((window + 1) * self.size - 1) // self.count
+        start = window * self.stride - self.padding
+        steps = ((self.size - 1 - start) // self.dilation).clamp(max=self.taps - 1)
+        return torch.where(start < 0, start % self.dilation, start), start + steps * self.dilation
+
+    @property
+    def reach(self) -> int:
+        """The most cells of the input that a window holds."""
+        return min(self.taps, (self.size - 1) // self.dilation + 1)
 
 
 def sliding(size: int, taps: int, stride: int, padding: int, dilation: int, ceil_mode: bool) -> Axis:
@@ -53,27 +56,24 @@ class Windows(NamedTuple):
     taps: int
     offset_dtype: torch.dtype  # the narrowest integer that can name a tap
 
-    def nearest_cells(self, device: torch.device) -> Tensor:
-        """(windows, taps) indices into the flattened input.
+    def cells(self, window: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
+        """Where in the flattened input each window has its cell with this offset, and whether it has one.
 
-        Padding repeats the window's nearest real cell, which changes no maximum or its place.
+        A window that has not, because of padding or a shorter bin, repeats an earlier cell.
         """
-        per_axis = []
-        for axis in self.axes:
-            positions, inside = axis.positions(device)
-            first = torch.where(inside, positions, axis.size).amin(1, keepdim=True)
-            per_axis.append(positions.clamp(first, torch.where(inside, positions, 0).amax(1, keepdim=True)))
-        return self._flatten(per_axis)
-
-    def _flatten(self, per_axis: list[Tensor]) -> Tensor:
-        table = per_axis[0]
-        for axis, positions in zip(self.axes[1:], per_axis[1:], strict=True):
-            table = (table[:, None, :, None] * axis.size + positions[:, None]).flatten(2).flatten(0, 1)
-        return table
+        cell: Any = 0
+        real: Any = True
+        step = 1
+        for axis in reversed(self.axes):
+            first, last = axis.ends(window % axis.count)
+            place = first + offset % axis.reach * axis.dilation
+            cell, real = cell + torch.minimum(place, last) * step, real & (place <= last)
+            window, offset, step = window // axis.count, offset // axis.reach, step * axis.size
+        return cell, real
 
 
 def windows_of(axes: Sequence[Axis]) -> Windows:
-    taps = math.prod([axis.taps for axis in axes])
+    taps = math.prod([axis.reach for axis in axes])
     dtype = torch.uint8 if taps <= 1 << 8 else torch.int16 if taps <= 1 << 15 else torch.int32
     return Windows(tuple(axes), tuple([axis.size for axis in axes]), tuple([axis.count for axis in axes]), taps, dtype)
 

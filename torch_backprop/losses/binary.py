@@ -39,7 +39,7 @@ class BCEFunction(Function):
     def forward(ctx: Context, x: Tensor, target: Tensor, weight: Tensor | None, reduction: str) -> Tensor:
         ctx.save_for_backward(x, target, weight)
         ctx.reduction = reduction
-        return reduced(weighted(surprise(x, target), weight), reduction)
+        return reduced(weighted(surprise(x, target), weight), reduction, like=x)
 
     @staticmethod
     def backward(ctx: Context, dloss: Tensor) -> tuple[Tensor | None, ...]:
@@ -102,9 +102,8 @@ class BCEWithLogitsFunction(Function):
     ) -> Tensor:
         ctx.save_for_backward(x, target, weight, pos_weight)
         ctx.reduction = reduction
-        return reduced(
-            weighted(logit_surprise(x, target, 1.0 if pos_weight is None else pos_weight), weight), reduction
-        )
+        losses = logit_surprise(x, target, 1.0 if pos_weight is None else pos_weight)
+        return reduced(weighted(losses, weight), reduction, like=target)
 
     @staticmethod
     def backward(ctx: Context, dloss: Tensor) -> tuple[Tensor | None, ...]:

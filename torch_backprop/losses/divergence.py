@@ -33,7 +33,7 @@ class KLDivFunction(Function):
     def forward(ctx: Context, x: Tensor, target: Tensor, log_target: bool, reduction: str) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, target)
         ctx.log_target, ctx.reduction = log_target, reduction
-        return reduced_formula(divergence_from_logs if log_target else divergence, reduction, x, target)
+        return reduced_formula(divergence_from_logs if log_target else divergence, reduction, x, target, leader=1)
 
     @staticmethod
     def backward(ctx: Context, dloss: Tensor) -> tuple[Tensor | None, ...]:

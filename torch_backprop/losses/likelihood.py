@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_backprop.core import Autocast, Context, Function, apply, twin
+from torch_backprop.core import Autocast, Context, Function, apply, differentiating, twin
 from torch_backprop.kernels import pointwise
 from torch_backprop.layers.arguments import within
 from torch_backprop.layers.clipping import at_least
@@ -123,12 +123,15 @@ class GaussianNLLFunction(Function):
     ) -> Tensor:
         ctx.save_for_backward(x, target, variance)
         ctx.eps, ctx.reduction = eps, reduction
-        return reduced_formula(gaussian, reduction, x, target, variance, eps, LOG_TWO_PI if full else 0.0)
+        return reduced_formula(gaussian, reduction, x, target, variance, eps, LOG_TWO_PI if full else 0.0, leader=2)
 
     @staticmethod
     def backward(ctx: Context, dloss: Tensor) -> tuple[Tensor | None, ...]:
         x, target, variance = ctx.saved_tensors
-        dx, dvariance = gaussian_backward(x, target, variance, ctx.eps, unreduced(dloss, ctx.reduction, x.numel()))
+        if differentiating():  # second derivatives pass the floor too
+            variance = variance.detach().clamp_min(ctx.eps) + (variance - variance.detach())
+        floor = -math.inf if differentiating() else ctx.eps
+        dx, dvariance = gaussian_backward(x, target, variance, floor, unreduced(dloss, ctx.reduction, x.numel()))
         return dx, -dx if ctx.needs_input_grad[1] else None, dvariance, None, None, None
 
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch_backprop.core import Autocast, Context, Function, apply, twin
 from torch_backprop.kernels import pointwise
 from torch_backprop.layers.arguments import alike, expands_to, within
-from torch_backprop.layers.clipping import at_least
+from torch_backprop.layers.clipping import at_least, is_past
 from torch_backprop.layers.sigmoids import log_logistic
 from torch_backprop.losses.reduction import REDUCTIONS, chosen, in_common, reduced, reduced_formula, unreduced
 
@@ -19,7 +19,7 @@ def ranking_shortfall(a: Tensor, b: Tensor, target: Tensor, margin: float) -> Te
 
 @pointwise
 def ranking_pull(a: Tensor, b: Tensor, target: Tensor, margin: float, factor: Tensor, dlosses: Tensor) -> Tensor:
-    return -factor * torch.where(margin - target * (a - b) >= 0, dlosses, 0.0)
+    return -factor * torch.where(is_past(margin - target * (a - b), 0.0), dlosses, 0.0)
 
 
 class MarginRankingFunction(Function):
@@ -32,7 +32,7 @@ class MarginRankingFunction(Function):
     def forward(ctx: Context, a: Tensor, b: Tensor, target: Tensor, margin: float, reduction: str) -> Tensor:
         ctx.save_for_backward(a, b, target)
         ctx.margin, ctx.reduction = margin, reduction
-        return reduced_formula(ranking_shortfall, reduction, a, b, target, margin)
+        return reduced_formula(ranking_shortfall, reduction, a, b, target, margin, leader=2)
 
     @staticmethod
     def backward(ctx: Context, dloss: Tensor) -> tuple[Tensor | None, ...]:
@@ -116,6 +116,11 @@ def rivals(x: Tensor, labels: Tensor, margin: float) -> Tensor:
     return (margin - x.gather(1, labels) + x).clamp_min(0).scatter(1, labels, 0.0)
 
 
+@pointwise
+def rival_backward(z: Tensor, dlosses: Tensor, p: int) -> Tensor:
+    return torch.where(z > 0, dlosses * torch.where(z * (p - 1) > 0, 2 * z, 1.0), 0.0)  # p z^(p - 1), where p is 1 or 2
+
+
 class MultiMarginFunction(Function):
     """loss = weight[label] mean(z^p) over the classes, where z = max(0, margin - x[label] + x) for all but the label.
 
@@ -136,9 +141,8 @@ class MultiMarginFunction(Function):
     @staticmethod
     def backward(ctx: Context, dloss: Tensor) -> tuple[Tensor | None, ...]:
         x, labels, weight = ctx.saved_tensors
-        z = rivals(x, labels[:, None], ctx.margin)
         dlosses = unreduced(dloss, ctx.reduction, len(x)) * (1 if weight is None else weight[labels]) / x.shape[1]
-        dx = torch.where(z > 0, dlosses.unsqueeze(-1) * (2 * z if ctx.p == 2 else 1), 0.0)
+        dx = rival_backward(rivals(x, labels[:, None], ctx.margin), dlosses.unsqueeze(-1), ctx.p)
         return dx.scatter_add(1, labels[:, None], -dx.sum(1, keepdim=True)), None, None, None, None, None
 
 

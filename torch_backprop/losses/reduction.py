@@ -6,23 +6,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_backprop.core import widen
+from torch_backprop.core import laid_out_like, widen
 from torch_backprop.kernels import pointwise
 
 REDUCTIONS = ("mean", "sum", "none")
 
 
-def reduced(losses: Tensor, reduction: str, count: Tensor | int | None = None) -> Tensor:
+def reduced(losses: Tensor, reduction: str, count: Tensor | int | None = None, like: Tensor | None = None) -> Tensor:
     if reduction == "none":
-        return losses
+        return losses if like is None else laid_out_like(losses, like)
     return losses.sum() if reduction == "sum" else losses.sum() / (losses.numel() if count is None else count)
 
 
-def reduced_formula(formula: pointwise, reduction: str, *args: Any) -> Tensor:
-    """`reduced(formula(*args), reduction)`, without storing each element's loss."""
+def reduced_formula(formula: pointwise, reduction: str, *args: Any, leader: int = 0) -> Tensor:
+    """`reduced(formula(*args), reduction)`, without storing each element's loss.
+
+    Unreduced losses lie in memory as argument number `leader` does.
+    """
     x = args[0]
     if reduction == "none" or x.dim() == 0:
-        return formula(*args)
+        return laid_out_like(formula(*args), args[leader])
     divisor = x.numel() if reduction == "mean" else 1
     return formula.sum(*args, dims=range(x.dim()), keepdim=False, divisor=divisor).to(x.dtype)
 

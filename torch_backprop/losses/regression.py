@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_backprop.core import Autocast, Context, Function, apply, twin, with_autocast
+from torch_backprop.core import Autocast, Context, Function, apply, private, twin, with_autocast
 from torch_backprop.kernels import pointwise
-from torch_backprop.layers.arithmetic import multiply
+from torch_backprop.layers.arithmetic import add, multiply
 from torch_backprop.layers.clipping import clamp
 from torch_backprop.losses.reduction import REDUCTIONS, chosen, in_common, reduced, reduced_formula, unreduced
 
@@ -107,6 +107,8 @@ def _loss(op: type[Function], x: Tensor, target: Tensor, weight: Tensor | None, 
         )
     if weight is None:
         return with_autocast(Autocast.FLOAT32, apply, x, op, *in_common(x, target), *options, reduction)
+    if op is MSEFunction:  # as in PyTorch, only the difference is saved, so x may be edited afterwards
+        x, target = add(x, target, alpha=-1), target.new_zeros(())
     losses = multiply(apply(op, *in_common(x, target), *options, "none"), weight)
     return reduced(losses, reduction, None if options else weight.sum())  # Huber's mean ignores the weights' total
 
@@ -169,7 +171,10 @@ class SmoothL1Loss(nn.SmoothL1Loss):
 def huber_loss(
     input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0, weight: Tensor | None = None
 ) -> Tensor:
-    return _loss(HuberFunction, input, target, weight, reduction, float(delta), 1.0) if delta > 0 else NotImplemented
+    wider = target.is_floating_point() and target.itemsize > input.itemsize  # PyTorch does not promote this result
+    if not delta > 0 or (wider and (target.dtype is torch.float64 or not private.autocast_active())):
+        return NotImplemented
+    return _loss(HuberFunction, input, target, weight, reduction, float(delta), 1.0)
 
 
 class HuberLoss(nn.HuberLoss):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch_backprop.core import Autocast, Context, Function, apply, twin
 from torch_backprop.kernels import pointwise
 from torch_backprop.layers.arguments import expands_to
-from torch_backprop.layers.clipping import at_least
+from torch_backprop.layers.clipping import at_least, is_past
 from torch_backprop.layers.lengths import pairwise_distance
 from torch_backprop.losses.reduction import REDUCTIONS, chosen, in_common, reduced, reduced_formula, unreduced
 
@@ -21,7 +21,7 @@ def hinge(x: Tensor, target: Tensor, margin: float) -> Tensor:
 
 @pointwise
 def hinge_backward(x: Tensor, target: Tensor, margin: float, dlosses: Tensor) -> Tensor:
-    return torch.where(target != -1, dlosses, 0.0) - torch.where((target != 1) & (margin - x >= 0), dlosses, 0.0)
+    return torch.where(target != -1, dlosses, 0.0) - torch.where((target != 1) & is_past(margin - x, 0.0), dlosses, 0.0)
 
 
 class HingeEmbeddingFunction(Function):
@@ -31,7 +31,7 @@ class HingeEmbeddingFunction(Function):
     def forward(ctx: Context, x: Tensor, target: Tensor, margin: float, reduction: str) -> Tensor:
         ctx.save_for_backward(x, target)
         ctx.margin, ctx.reduction = margin, reduction
-        return reduced_formula(hinge, reduction, x, target, margin)
+        return reduced_formula(hinge, reduction, x, target, margin, leader=1)
 
     @staticmethod
     def backward(ctx: Context, dloss: Tensor) -> tuple[Tensor | None, ...]:
@@ -98,7 +98,9 @@ class CosineEmbeddingFunction(Function):
         a, b, target = ctx.saved_tensors
         cos, aa, bb = cosine(a, b)
         dlosses = unreduced(dloss, ctx.reduction, cos.numel())
-        dcos = torch.where(target == 1, -dlosses, torch.where((target == -1) & (cos >= ctx.margin), dlosses, 0.0))
+        dcos = torch.where(
+            target == 1, -dlosses, torch.where((target == -1) & is_past(cos - ctx.margin, 0.0), dlosses, 0.0)
+        )
         across = (dcos / (aa * bb).sqrt()).unsqueeze(-1)
         da = mixture(a, b, (-dcos * cos / aa).unsqueeze(-1), across) if ctx.needs_input_grad[0] else None
         db = mixture(a, b, across, (-dcos * cos / bb).unsqueeze(-1)) if ctx.needs_input_grad[1] else None
@@ -150,7 +152,7 @@ class TripletFunction(Function):
     @staticmethod
     def backward(ctx: Context, dloss: Tensor) -> tuple[Tensor | None, ...]:
         near, far, other = ctx.saved_tensors
-        inside = ctx.margin + near - torch.minimum(far, other) >= 0
+        inside = is_past(ctx.margin + near - torch.minimum(far, other), 0.0)
         dnear = torch.where(inside, unreduced(dloss, ctx.reduction, near.numel()), 0.0)
         dfar = torch.where(far == other, -dnear / 2, torch.where(far > other, 0.0, -dnear))
         return dnear, dfar, -dnear - dfar, None, None

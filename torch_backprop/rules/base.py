@@ -85,6 +85,7 @@ class Call:
     ctx: Context
     error: Any  # the gradient of the model's output
     x_shape: torch.Size
+    identity: int  # the same in every backward pass through this call
 
     @property
     def x(self) -> Tensor:

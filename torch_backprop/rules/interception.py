@@ -17,7 +17,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from torch_backprop.core import Function, application, private, routing
+from torch_backprop.core import Function, application, modes, private, routing
+from torch_backprop.core.interrupts import with_attribute
 from torch_backprop.core.switch import Switch
 from torch_backprop.rules.base import Layer, Rule
 from torch_backprop.rules.families import family
@@ -98,11 +99,8 @@ class _Mode(TorchFunctionMode):
                 f"on {function.__name__} inside a checkpointed function or a custom Function: checkpoint a module"
             )
         before, twin = frame.calls[use], None if routing.is_ours(function) else routing.twin_for(function, args, kwargs)
-        _state.as_stock = twin is not None and not routing.is_routing()
-        try:
-            result = (twin or function)(*args, **kwargs)
-        finally:
-            _state.as_stock = False
+        as_stock = twin is not None and not routing.is_routing()
+        result = with_attribute(_state, "as_stock", as_stock, functools.partial(twin or function, *args, **kwargs))
         first = result[0] if isinstance(result, tuple) else result
         passed_on = isinstance(first, Tensor) and first.requires_grad and first.numel() and torch.is_grad_enabled()
         if frame.calls[use] == before and passed_on and not (name == "dropout" and first is args[0]):
@@ -143,13 +141,11 @@ class RuledForward:
             binding.use.was_reached |= bool(binding.families)
             if binding.is_picked:
                 forward = functools.partial(binding.use.rule.around, binding.layer, forward)
-        _state.frame, before = _Frame(self.bindings, errors), application.current.replace
-        application.current.replace = _replace
-        try:
-            with _Mode() if outer is None else contextlib.nullcontext():
-                output = forward(*args, **kwargs)
-        finally:
-            _state.frame, application.current.replace = outer, before
+        call = functools.partial(forward, *args, **kwargs)
+        if outer is None:
+            call = functools.partial(with_attribute, application.current, "replace", _replace, call)
+            call = functools.partial(modes.under, _Mode(), call, (), {})
+        output = with_attribute(_state, "frame", _Frame(self.bindings, errors), call)
         for binding in self.bindings:
             if binding.is_root:
                 _finish(binding.use, errors[binding.use], output)

@@ -1,7 +1,8 @@
-"""Each sample's gradient, from one backward pass: a rule notes every layer's x and dy, and leaves out the sum.
+"""Each sample's gradient: a rule notes every layer's x and dy, and leaves out the sum.
 
-A spare sample joins the batch, and gets no loss. Wherever its dy is not exactly 0, the layer mixes samples or its batch
-is not where we think, and a result would be silently wrong.
+A spare copy of a sample joins the batch, to show where the batch lies in each layer. A first backward pass gives a
+gradient to the spare alone, and the second to the others alone. Unless each stays on its own side, the layer mixes
+samples or its batch is not where we think, and a result would be silently wrong.
 """
 
 import functools
@@ -52,6 +53,10 @@ def _squares(gradients: Tensor) -> Tensor:
     return torch.linalg.vector_norm(gradients.reshape(len(gradients), -1), dim=1, dtype=dtype).square()
 
 
+def _is_zero(dy: Tensor) -> bool:
+    return not dy.nan_to_num().any()
+
+
 class _Collector(Rule):
     layers = (*WEIGHTED, nn.Embedding, *_NORMS)
 
@@ -60,17 +65,23 @@ class _Collector(Rule):
         self.gradients: dict[Tensor, Tensor] = {}
         self.squares: list[Tensor] = []
         self.uses: Counter[Tensor] = Counter()
+        self.probing = True
+        self.candidates: dict[int, list[int]] = {}  # for each call, the arrangements that the first pass allows
 
     def backward(self, call: Call, dy: Tensor) -> Tensor | None:
         if family(call.op.__name__) != "embedding":
             return call.input_gradient(dy)
-        self._note(
-            call.args[0],
-            sample_formulas.embedding(*self._batch_first(call, dy, call.args[1], dy.dim() - 1), call.args[2]),
-        )
+        if self.probing:
+            self._probe(call, dy)
+        else:
+            ids, dy = self._batch_first(call, dy, call.args[1])
+            self._note(call.args[0], sample_formulas.embedding(ids, dy, call.args[2]))
         return None
 
     def parameter_gradients(self, call: Call, dy: Tensor) -> tuple[Tensor | None, ...]:
+        if self.probing:
+            self._probe(call, dy)
+            return ()
         for slot, samples in enumerate(self._formulas(call, dy), start=1):
             if call.ctx.needs_input_grad[slot]:
                 self._note(call.args[slot], samples)
@@ -79,9 +90,9 @@ class _Collector(Rule):
     def _formulas(self, call: Call, dy: Tensor) -> list[Samples]:
         kind, x = family(call.op.__name__), call.x
         if kind == "linear":
-            return sample_formulas.linear(*self._batch_first(call, dy, x, dy.dim() - 1))
+            return sample_formulas.linear(*self._batch_first(call, dy, x))
         if kind in ("conv", "convtranspose"):
-            x, dy = self._batch_first(call, dy, x, 0)
+            x, dy = self._batch_first(call, dy, x)
             sides = (x, dy) if kind == "conv" else (dy, x)
             return [
                 sample_formulas.convolution(*sides, call.weight.shape, call.ctx.geometry),
@@ -89,25 +100,35 @@ class _Collector(Rule):
             ]
         mean, rstd, scheme = call.args[3:6]
         z, over_rows = (x if mean is None else x - mean) * rstd, kind in ("layernorm", "rmsnorm")
-        z, dy = self._batch_first(call, dy, z, len(scheme.shared) if over_rows else 0)
+        z, dy = self._batch_first(call, dy, z)
         return sample_formulas.norm(z, dy, tuple(range(dy.dim() - len(scheme.dims))) if over_rows else scheme.shared)
 
-    def _batch_first(self, call: Call, dy: Tensor, x: Tensor, row_dims: int) -> tuple[Tensor, Tensor]:
-        """x and dy without the spare sample. The batch may be any of the `row_dims`, or folded into the first."""
-        for moved_x, moved_dy in self._arrangements(x, dy, row_dims):
-            if len(moved_dy) == self.count + 1 and not moved_dy[-1].nan_to_num().any():
-                return moved_x[:-1].detach(), moved_dy[:-1]
+    def _probe(self, call: Call, dy: Tensor) -> None:
+        ways = enumerate(self._arrangements(call, dy))
+        self.candidates[call.identity] = [way for way, arrange in ways if _is_zero(arrange(dy)[:-1])]
+
+    def _batch_first(self, call: Call, dy: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        """x and dy without the spare sample."""
+        for way, arrange in enumerate(self._arrangements(call, dy)):
+            if way in self.candidates.get(call.identity, ()) and _is_zero(arrange(dy)[-1]):
+                return arrange(x)[:-1].detach(), arrange(dy)[:-1]
         raise ValueError(
             f"{call.layer.name or 'the model'} does not keep the {self.count} samples apart (its output is "
             f"{tuple(dy.shape)} with one more). Give it an input for each sample, as by `expand`, and let nothing "
             "after it mix samples."
         )
 
-    def _arrangements(self, x: Tensor, dy: Tensor, row_dims: int) -> Iterator[tuple[Tensor, Tensor]]:
+    def _arrangements(self, call: Call, dy: Tensor) -> Iterator[Callable[[Tensor], Tensor]]:
+        """Ways to bring the batch to the front. It may be any dimension that counts rows, or folded into the first."""
+        kind, size = family(call.op.__name__), self.count + 1
+        over_rows = kind in ("layernorm", "rmsnorm")
+        row_dims = dy.dim() - 1 if kind in ("linear", "embedding") else len(call.args[5].shared) if over_rows else 0
         for dim in range(max(row_dims, 1) if dy.dim() > 1 else 0):
-            yield x.movedim(dim, 0), dy.movedim(dim, 0)
-        if row_dims and len(dy) % (self.count + 1) == 0:
-            yield x.unflatten(0, (self.count + 1, -1)), dy.unflatten(0, (self.count + 1, -1))
+            if dy.shape[dim] == size:
+                yield functools.partial(torch.movedim, source=dim, destination=0)
+        if row_dims and len(dy) % size == 0 and len(dy) > size:
+            yield lambda each: each.unflatten(0, (size, -1))
+            yield lambda each: each.unflatten(0, (-1, size)).transpose(0, 1)
 
     def _note(self, argument: Tensor, samples: Samples) -> None:
         """The argument is a parameter, or was computed from some, as by a cast, a slice or a parametrisation."""
@@ -184,6 +205,13 @@ def _loss_gradients(loss: LossFunction, output: Any, targets: Any, count: int) -
     return list(torch.autograd.grad(total.sum(), wanted, allow_unused=True))
 
 
+def _on_the_spare(dy: Tensor, count: int) -> Tensor:
+    """A gradient for each of the spare's outputs and no other. Unequal ones, which a softmax or a norm would cancel."""
+    rows = len(dy) // (count + 1)
+    noise = torch.rand((rows, *dy.shape[1:]), generator=torch.Generator().manual_seed(0), device="cpu") + 0.5
+    return torch.cat([torch.zeros_like(dy[rows:]), noise.to(dy)])
+
+
 @torch.enable_grad()
 def _collect(model: nn.Module, loss: LossFunction, inputs: Any, targets: Any, norms_only: bool) -> _Collector:
     inputs = inputs if isinstance(inputs, tuple) else (inputs,)
@@ -208,5 +236,9 @@ def _collect(model: nn.Module, loss: LossFunction, inputs: Any, targets: Any, no
             for pair in zip(outputs, _loss_gradients(loss, output, targets, collector.count), strict=True)
             if pair[1] is not None
         ]
-        torch.autograd.grad([y for y, _ in pairs], list(names), [dy for _, dy in pairs], allow_unused=True)
+        ys, dys = zip(*pairs, strict=True)
+        probes = [_on_the_spare(dy, collector.count) for dy in dys]
+        torch.autograd.grad(ys, list(names), probes, retain_graph=True, allow_unused=True)
+        collector.probing = False
+        torch.autograd.grad(ys, list(names), dys, allow_unused=True)
     return collector

@@ -1,6 +1,5 @@
 """An op with its own forward and a rule's backward."""
 
-import contextlib
 import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from torch_backprop.core import Context, Function, paths
+from torch_backprop.core.variants import subclass
 from torch_backprop.rules.base import Call, Layer, Rule
 
 
@@ -33,8 +33,7 @@ def ruled(op: type[Function]) -> type[Function]:
     def forward(ctx: Context, *arguments: Any) -> Any:
         *args, site = arguments
         inner = Context(ctx.needs_input_grad[:-1])
-        with paths.formulas_only.turned_on() if site.as_stock else contextlib.nullcontext():
-            y = op.forward(inner, *args)
+        y = paths.formulas_only.around(op.forward, inner, *args) if site.as_stock else op.forward(inner, *args)
         if not isinstance(y, Tensor):
             raise TypeError(f"a rule cannot apply to {op.__name__}, which has several outputs")
         kept = list(inner.saved_tensors)
@@ -52,15 +51,10 @@ def ruled(op: type[Function]) -> type[Function]:
         needs = ctx.needs_input_grad[:-1]
         vars(inner).update(ctx.inner, saved_tensors=saved[: ctx.own], needs_input_grad=needs)
         args = [arg if place is None else saved[place] for place, arg in ctx.args]
-        call = Call(site.layer, op, site.number, args, inner, site.error and site.error.value, ctx.x_shape)
+        call = Call(site.layer, op, site.number, args, inner, site.error and site.error.value, ctx.x_shape, id(ctx))
         others = tuple(site.rule.parameter_gradients(call, dy)) if any(needs[1:]) else ()
         dx = site.rule.backward(call, dy) if needs[0] else None
         return dx, *others, *[None] * (len(args) - len(others))
 
-    members = {
-        "forward": staticmethod(forward),
-        "backward": staticmethod(backward),
-        "overwrites": False,
-        "is_ruled": True,
-    }
-    return type(op.__name__, (op,), {"__module__": __name__, **members})
+    passes = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    return subclass(op, **passes, __module__=__name__, overwrites=False, stock_masks_by=None, is_ruled=True)

@@ -1,0 +1,52 @@
+"""Changing a thread's state for the length of a call, so that Ctrl-C cannot leave it changed.
+
+An interrupt can land between any two bytecodes, also in a `finally` block or an `__exit__`. So the change and its
+undoing both go inside one `try`, and the `except` undoes whatever is left.
+"""
+
+import contextlib
+import functools
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def with_setting(
+    change: Callable[[Any], object], before: Any, value: Any, function: Callable[..., Any], *args: Any
+) -> Any:
+    """`function(*args)`, between `change(value)` and `change(before)`."""
+    try:
+        change(value)
+        result = function(*args)
+        change(before)
+    except BaseException:
+        change(before)
+        raise
+    return result
+
+
+def with_attribute(owner: object, name: str, value: Any, function: Callable[..., Any], *args: Any) -> Any:
+    return with_setting(functools.partial(setattr, owner, name), getattr(owner, name), value, function, *args)
+
+
+def without_gradients(function: Callable[..., Any], *args: Any) -> Any:
+    return with_setting(torch.set_grad_enabled, torch.is_grad_enabled(), False, function, *args)
+
+
+def without_autocast(device: str, function: Callable[..., Any], *args: Any) -> Any:
+    change = functools.partial(torch.set_autocast_enabled, device)
+    return with_setting(change, torch.is_autocast_enabled(device), False, function, *args)
+
+
+def finish_context_managers(error: BaseException) -> None:
+    """Run now the cleanup of any `@contextmanager` that was caught on its way in or out.
+
+    It would otherwise run whenever the traceback is freed. PyTorch's own would then put a mode back on the stack.
+    """
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code.co_filename == contextlib.contextmanager.__code__.co_filename and (
+            generator := getattr(frame.f_locals.get("self"), "gen", None)
+        ):
+            generator.close()
