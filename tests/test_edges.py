@@ -2,6 +2,7 @@
 
 import copy
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from torch import nn
 
 import torch_backprop as tb
 from tests.cases import CASES
-from tests.helpers import Call, assert_all_near, assert_near, python, run
+from tests.helpers import Call, assert_all_near, assert_near, kernels, python, run
+from torch_backprop.core import private
 from torch_backprop.inspection.isolation import tensors_in
 from torch_backprop.layers import attention
 from torch_backprop.losses import linear_cross_entropy
@@ -319,11 +321,51 @@ def test_pooling_with_huge_windows_and_other_extremes_need_little_memory():
     calls = (
         "max_pool2d(x(1, 1, 1024",
         "avg_pool2d(x(1, 8, 512, 512), 9",
+        "avg_pool1d(x(1, 1, 1 << 20",
         "dilation=999, groups",
         "mode='max'",
         "matmul(x(1024",
     )
     python("-m", "benchmarks.extremes", *calls, "--dtypes", "float32")
+
+
+@pytest.mark.parametrize("layout", [lambda x: x, lambda x: x.movedim(1, -1).contiguous().movedim(-1, 1)])
+@pytest.mark.parametrize(
+    ("name", "shape", "options"),
+    [
+        ("avg_pool1d", (2, 2, 9000), (101, 7, 50, True, False)),
+        ("avg_pool2d", (2, 2, 90, 95), ((9, 4), 3, (4, 0), True, True, 5)),
+        ("avg_pool3d", (1, 2, 21, 22, 23), (5, 2, 2)),
+        ("adaptive_avg_pool1d", (2, 2, 9000), (7,)),
+        ("adaptive_avg_pool3d", (1, 2, 21, 22, 23), ((3, 30, 4),)),
+        ("max_pool1d", (2, 2, 9000), (301, 7, 50, 2, True)),
+        ("max_pool2d", (2, 2, 90, 95), ((9, 4), 3, (4, 1), (2, 3), True)),
+        ("adaptive_max_pool3d", (1, 2, 21, 22, 23), ((3, 30, 4),)),
+    ],
+)
+def test_pytorchs_pools_stand_in_for_the_formulas_where_no_kernel_runs(name, shape, options, layout):
+    pool = Call(lambda _, x: getattr(tb.nn.functional, name)(x, *options))
+    x = layout(torch.randn(shape, dtype=torch.float64).mul(4).round()).requires_grad_()
+    with mock.patch.object(private, "aten", wraps=private.aten) as aten:
+        got = run(pool, x, ours=True)
+    with kernels("never"):
+        want = run(pool, x, ours=True)
+    assert aten.called
+    assert got[0].stride() == want[0].stride()
+    assert_all_near(got, want)
+
+
+def test_batch_norm_where_a_dimension_of_size_one_hides_the_layout():
+    x, dy = torch.randn(8, 12, 1, 19).transpose(1, -1), torch.randn(8, 19, 1, 12)
+    y = (norm := tb.nn.BatchNorm2d(19))(x)
+    y.backward(dy)
+    assert y.is_contiguous(memory_format=torch.channels_last)
+    assert_near(norm.bias.grad, dy.sum((0, 2, 3)))
+
+
+def test_a_saturated_tanh_keeps_its_last_bit(always):
+    x = torch.linspace(3, 10, 4096)
+    assert (tb.nn.functional.tanh(x) - x.double().tanh()).abs().max() <= 2**-25 * 1.1
 
 
 def test_tanh_gelu_has_a_finite_slope_where_its_cubic_overflows(policy):

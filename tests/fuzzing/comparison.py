@@ -8,6 +8,7 @@ float64 and with its last bits disturbed, to see how much of that difference the
 import contextlib
 import warnings
 from dataclasses import dataclass, field
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +17,7 @@ import torch_backprop as tb
 from tests.fuzzing import vocabulary
 from tests.fuzzing.builder import variables
 from tests.helpers import Call, watch_backward
-from torch_backprop.core import saving
+from torch_backprop.core import recipes, saving
 from torch_backprop.inspection.isolation import tensors_in
 
 # By norm. PyTorch's Hardsigmoid has a float32 constant, even in float64.
@@ -38,10 +39,18 @@ class Run:
     replays: int = 0
 
 
-def _disturbed(x, seed):
+# The errors of a long sum may all point one way, so some disturbances do: up, or as the value that a gradient is of.
+UPWARDS, WITH_THE_VALUE = 4, 5
+
+
+def _disturbed(x, seed, value=None):
     """About an ulp away. Zeros stay zero, and for seeds 1 and 2, equal values stay equal."""
-    noise = (x.double() * (1234.567 + seed) / x.double().abs().clamp(min=1e-30).sqrt()).sin().nan_to_num()
-    noise = noise if seed < 3 else vocabulary.normal(seed, x.shape)
+    if seed == UPWARDS or (seed == WITH_THE_VALUE and value is not None):
+        noise = x.sign() * (1 if seed == UPWARDS else (value - value.nanmean()).sign())
+    elif seed < 3:
+        noise = (x.double() * (1234.567 + seed) / x.double().abs().clamp(min=1e-30).sqrt()).sin().nan_to_num()
+    else:
+        noise = vocabulary.normal(seed, x.shape)
     return (x * (1 + 2 * torch.finfo(x.dtype).eps * noise)).to(x.dtype)
 
 
@@ -74,7 +83,7 @@ def _follow(y, ours, seed):
     if not torch.equal(y, wanted.to(y.dtype)) and (own or not seed) and 0 not in y.stride():
         y.data.copy_(wanted)
     if seed and (y.grad_fn or y.requires_grad):
-        y.register_hook(lambda dy: dy if dy is None else _disturbed(dy, seed))
+        y.register_hook(lambda dy: dy if dy is None else _disturbed(dy, seed, ours))
 
 
 def _backward(program, outputs, leaves):
@@ -104,7 +113,7 @@ def _backward(program, outputs, leaves):
     return found
 
 
-def execute(program, side, leader=None, seed=0, salt=0, hooks=None):
+def execute(program, side, leader=None, seed=0, salt=0):
     """`leader` is the run whose values this one takes over after each line. A `seed` disturbs them."""
     run, names = Run(), vocabulary.names(side, salt)
     exec("\n".join(program.setup), names)
@@ -115,9 +124,9 @@ def execute(program, side, leader=None, seed=0, salt=0, hooks=None):
             state |= {f"{name}.{key}": value for key, value in module.state_dict(keep_vars=True).items()}
     model = Call(lambda *_: _forward(program, names, run, leader, seed))
     model = tb.convert(model) if side == "ours" and program.interface == "convert" else model
-    hooks = hooks or (torch.autograd.graph.save_on_cpu() if program.backward == "save_on_cpu" else None)
+    hooks = torch.autograd.graph.save_on_cpu() if program.backward == "save_on_cpu" else contextlib.nullcontext()
     try:
-        with saving.audited() as entries, hooks or contextlib.nullcontext():
+        with saving.audited() as entries, hooks:
             outputs = model(*given.values())
         run.ran, run.replays = watch_backward(outputs), sum(bool(each() and each().plan) for each in entries)
         run.failure = ("backward", None)
@@ -147,32 +156,39 @@ def _is_near(got, want, tolerance):
     return bool((gap <= tolerance * (size + typical)).all()) or torch.equal(got, want)
 
 
+def _beyond_rounding(key, ours, stock, others):
+    """What is wrong with our result, if more than the differences among the other runs can explain."""
+    got, want, tolerance = ours.results[key], stock.results[key], stock.tolerances[key]
+    opinions, limits = [other.results[key] for other in others if key in other.results], torch.finfo(want.dtype)
+    finite, size = torch.stack([each.isfinite() for each in (want, *opinions)]).all(0), want.double().abs()
+    if not key.startswith("result") and not (finite.all() and (size.max() < limits.max**0.5 or got.isfinite().all())):
+        return None  # an overflow on the way, whose spread depends on the order of the products and sums
+    quiet = finite & (size <= 100 * size[finite & (size > 0)].median().nan_to_num(0))
+    floor = limits.eps * _distance(want, torch.zeros_like(want), finite) + limits.tiny * want.numel()
+    floor += 1e-10 * (want.dtype is torch.float64)  # nothing more exact can show what cancellation costs there
+    if key.endswith(", twice"):  # differentiating a slope of 1 leaves an error of an ulp of 1
+        floor += MARGIN * limits.eps * torch.linalg.vector_norm(stock.results[key.removesuffix(", twice")]).item()
+    for part in (finite, quiet):
+        allowed = tolerance * _distance(want, torch.zeros_like(want), part) + floor
+        allowed += MARGIN * max(_distance(want, each, part) for each in opinions)
+        if not (distance := _distance(got, want, part)) <= allowed:
+            return f"the {key} is off by {distance:.3g}, where {allowed:.3g} is rounding"
+    broken = torch.stack([~each.isfinite() for each in (want, *opinions)]).all(0)
+    return f"the {key} is finite where stock's is not" if got[broken].isfinite().any() else None
+
+
 def _check_by_second_opinion(program, ours, stock, keys):
-    exact = execute(program, "float64", ours)
-    seeds = (1, 3) if "norm" in "".join(program.setup + program.forward).replace("normal'", "").lower() else (1, 2)
-    others = [exact, *[execute(program, "stock", ours, seed) for seed in seeds]]  # a norm magnifies noise in a constant
+    """Takes opinions one at a time, until they explain every difference."""
+    others = []
+    for seed in range(WITH_THE_VALUE + 1):
+        others.append(execute(program, "stock" if seed else "float64", ours, seed))
+        if not (keys := [key for key in keys if _beyond_rounding(key, ours, stock, others)]):
+            return
+    exact = execute(program, "float64").results  # on its own values, which shows where ours is the more exact
     for key in keys:
-        got, want, tolerance = ours.results[key], stock.results[key], stock.tolerances[key]
-        opinions = [other.results[key] for other in others if key in other.results]
-        finite = torch.stack([each.isfinite() for each in (want, *opinions)]).all(0)
-        if not finite.all() and not key.startswith("result"):
-            continue  # an overflow on the way, whose spread depends on the order of the sums
-        size = want.double().abs()
-        quiet = finite & (size <= 100 * size[finite & (size > 0)].median().nan_to_num(0))
-        limits = torch.finfo(want.dtype)
-        floor = limits.eps * _distance(want, torch.zeros_like(want), finite) + limits.tiny * want.numel()
-        floor += 1e-10 * (want.dtype is torch.float64)  # nothing more exact can show what cancellation costs there
-        if key.endswith(", twice"):  # differentiating a slope of 1 leaves an error of an ulp of 1
-            floor += MARGIN * limits.eps * torch.linalg.vector_norm(stock.results[key.removesuffix(", twice")]).item()
-        for part in (finite, quiet):
-            allowed = tolerance * _distance(want, torch.zeros_like(want), part)
-            allowed += MARGIN * max(_distance(want, each, part) for each in opinions)
-            allowed += floor
-            if not (distance := _distance(got, want, part)) <= allowed:
-                raise Difference(f"the {key} is off by {distance:.3g}, where {allowed:.3g} is rounding")
-        broken = torch.stack([~each.isfinite() for each in (want, *opinions)]).all(0)
-        if got[broken].isfinite().any():
-            raise Difference(f"the {key} is finite where stock's is not")
+        errors = [(run.results[key].double() - exact[key]).norm() for run in (ours, stock)] if key in exact else [1, 0]
+        if not errors[0] < errors[1] / 2:
+            raise Difference(_beyond_rounding(key, ours, stock, others))
 
 
 def _check_failures(ours, stock):
@@ -197,7 +213,9 @@ def _check_failures(ours, stock):
 
 def _check_replay_is_exact(program, ours):
     """Half precision needs a tolerance that would hide a replay in the wrong dtype."""
-    stored = execute(program, "ours", hooks=torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x))
+    with mock.patch.object(recipes, "plan", return_value=None):
+        stored = execute(program, "ours")
+    assert not stored.replays
     for key, want in stored.results.items():
         got = ours.results[key]
         if not (_is_near(got, want, TOLERANCE[torch.float32]) or not want.isfinite().all()):

@@ -6,7 +6,7 @@ import torch
 from torch.overrides import resolve_name
 
 from tests.fuzzing.vocabulary import RANDOM
-from torch_backprop.core import routing
+from torch_backprop.core import is_channels_last, memory_format, routing
 
 STRATEGIES = {}
 SPELLINGS = sorted(name for function in routing._ROUTES if (name := resolve_name(function)))
@@ -207,7 +207,8 @@ def embedding(b, spelling):
     padding = f"padding_idx={b.number(0, -1) if b.chance(2) else None}"
     if spelling.endswith("embedding"):
         ids = b.integers(0, count, (b.one_of(1, 4), max(count // 3, 1)))
-        return ids, table, padding, f"scale_grad_by_freq={b.chance(3)}"
+        scaled = b.chance(3) and b.backward != "double"  # PyTorch's second derivative forgets the scale
+        return ids, table, padding, f"scale_grad_by_freq={scaled}"
     ids, mode = b.integers(0, count, (count, 3)), b.one_of("sum", "mean", "max")
     factors = b.maybe(b.data, (count, 3), b[table].dtype) if mode == "sum" else None
     return ids, table, padding, f"mode={mode!r}", f"per_sample_weights={factors}"
@@ -270,6 +271,12 @@ def normable(b, rank=2):
     return x if b[x].abs().max() < 1e5 else b.let(f"{x} / {float(b[x].abs().max().nan_to_num(1, 1)):.1e}")
 
 
+def unambiguous(b, x):
+    """PyTorch's batch norm has a wrong gradient where a dimension of size 1 hides that its input is channels-last."""
+    hidden = is_channels_last(b[x]) and memory_format(b[x]) is torch.contiguous_format
+    return b.let(f"{x}.contiguous()") if hidden else x
+
+
 def sound(b, affine):
     """With a bias and no weight, PyTorch drops the bias's part in a second derivative."""
     return ["None"] * len(affine) if b.backward == "double" and affine[0] == "None" else affine
@@ -277,7 +284,7 @@ def sound(b, affine):
 
 @strategy("batch_norm", "instance_norm")
 def running_norm(b, spelling):
-    x = normable(b, 2 if "batch" in spelling else 3)
+    x = unambiguous(b, normable(b, 2 if "batch" in spelling else 3))
     channels, training = b[x].shape[1], not b.chance(4)
     dtype = torch.promote_types(b[x].dtype, torch.float32) if b.chance(2) else b[x].dtype
     running = [b.data((channels,), dtype, kind, grad=False) for kind in ("normal", "positive")]
@@ -351,7 +358,8 @@ def interpolate(b, _):
 @strategy("pad")
 def pad(b, _):
     x, mode = images(b, dims := b.integer(1, 3)), b.one_of("constant", "constant", "reflect", "replicate", "circular")
-    amounts = ", ".join(b.number(1, 0, 2, -1) for _ in range(2 * dims))
+    crops = mode != "circular" or min(b[x].shape[-dims:]) > 3  # or PyTorch wraps around memory that it never wrote
+    amounts = ", ".join(b.number(1, 0, 2, -1 * crops) for _ in range(2 * dims))
     return x, f"({amounts})", repr(mode), *[b.number(*OPERANDS) for _ in range(mode == "constant")]
 
 

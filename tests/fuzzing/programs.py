@@ -72,7 +72,8 @@ def other(b):
 def layer(b):
     kind = b.one_of("conv", "norm", "attention", "encoder", "recurrent")
     if kind in ("conv", "norm"):
-        channels = b[x := b.narrowed(b.ranked(4), 1, 64)].shape[1]
+        x = b.narrowed(b.ranked(4) if kind == "conv" else operations.normable(b, 4), 1, 64)
+        channels = b[x := operations.unambiguous(b, x)].shape[1]
         mode, momentum = b.one_of("zeros", "reflect", "circular"), b.one_of(0.1, None)
         module = f"Conv2d({channels}, {channels}, 3, padding=1, padding_mode={mode!r})"
         module = module if kind == "conv" else f"BatchNorm2d({channels}, momentum={momentum})"
@@ -99,11 +100,16 @@ def _storage(b, name):
 
 
 def _kept_by_stock_alone(b):
-    """What PyTorch's backward reads and ours does not: some outputs, and inputs that we copy. See the manual."""
+    """What PyTorch's backward reads and ours does not: some outputs, inputs that we copy, and the inputs of ops for
+    which it also saves intermediates. See the manual.
+    """
     pattern = r"[.sc]elu(_\(|.*inplace)|rrelu|attention|lstm|gru|rnn|distance|w\d+\(v"
     outputs = [variables(line)[0] for line in b.forward if re.search(pattern, line)]
     read = [name for line in b.forward for name in variables(line)[1:] if torch.is_tensor(b[name])]
-    return [_storage(b, name) for name in (*outputs, *[name for name in read if not b[name].is_contiguous()])]
+    mixes = r"softsign|logsigmoid|rms_norm|response_norm|normalize|poisson|multilabel_soft|cosine|gru|linear_cross"
+    mixed = [name for line in b.forward if re.search(mixes, line) for name in variables(line)[1:]]
+    copied = [name for name in read if not b[name].is_contiguous()]
+    return [_storage(b, name) for name in (*outputs, *mixed, *copied)]
 
 
 def target(b):

@@ -136,6 +136,12 @@ def in_its_format(tensor: Tensor) -> Tensor:
     return tensor.contiguous(memory_format=memory_format(tensor))
 
 
+def is_channels_last(tensor: Tensor) -> bool:
+    """Unlike `memory_format`, this ignores the strides of dimensions of size 1."""
+    form = _CHANNELS_LAST.get(tensor.dim())
+    return form is not None and not private.transforms_active() and tensor.is_contiguous(memory_format=form)
+
+
 def zeros_for(shape: Sequence[int], values: Tensor, indices: Tensor) -> Tensor:
     """Zeros to add `values` into, in place, at `indices`. Under vmap they must be batched if either of those is."""
     if private.transforms_active():

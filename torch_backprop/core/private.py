@@ -186,6 +186,11 @@ def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     return torch.ops.aten._unsafe_view(tensor, shape)
 
 
+def aten(name: str) -> Callable[..., Any]:
+    """One of PyTorch's operators, such as a pool's backward, which has no public function."""
+    return getattr(torch.ops.aten, name)
+
+
 def has_onednn_linear() -> bool:
     return torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 

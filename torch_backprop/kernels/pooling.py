@@ -175,13 +175,19 @@ def _launch(kernel: Kernel, in_place: Kernel, windows: Any, wide: Images, narrow
         kernel(parts, *batches, spans, Scratch(wide.pixels * LANES), Scratch(2 * narrow.pixels * LANES))
 
 
+def _worth_panels(tensor: Tensor, windows: Any) -> bool:
+    """With a few huge planes and few windows, the threads' panels would be most of the peak."""
+    planes, pixels = tensor.shape[0] * tensor.shape[1], math.prod(windows.sizes)
+    return suits_panels(tensor) and not (planes < 4 * LANES and pixels > max(16 * math.prod(windows.counts), 1 << 16))
+
+
 @repeatable()
 def window_maxima(x: Tensor, windows: Any) -> tuple[Tensor, Tensor]:
     if windows.taps > 1 << 24 or max(windows.sizes) >= 1 << 31:  # offsets are counted in floats
         return NotImplemented
     shape, form = (*x.shape[:2], *windows.counts), memory_format(x)
     batches: Any = images(x), fresh(shape, form, x.dtype), fresh(shape, form, windows.offset_dtype)
-    if suits_panels(x):
+    if _worth_panels(x, windows):
         _launch(_maxima, _maxima_in_place, windows, *batches)
     else:  # read where they lie, with each plane as an image of its own
         if form == torch.contiguous_format:
@@ -197,7 +203,7 @@ def window_maxima(x: Tensor, windows: Any) -> tuple[Tensor, Tensor]:
 
 @repeatable()
 def route_to_maxima(dy: Tensor, offsets: Tensor, windows: Any, form: torch.memory_format) -> Tensor:
-    if not suits_panels(dy) or windows.taps > _MOST_TAPS_BACKWARD or max(windows.sizes) >= 1 << 31:
+    if not _worth_panels(dy, windows) or windows.taps > _MOST_TAPS_BACKWARD or max(windows.sizes) >= 1 << 31:
         return NotImplemented
     dx = fresh((*dy.shape[:2], *windows.sizes), form, dy.dtype)
     _launch(_route, _route_in_place, windows, dx, images(dy), images(offsets))

@@ -66,8 +66,10 @@ NOT_FUSED = (
     *("attend", "attend_backward", "run_forward", "recall", "run_backward", "rearranged"),
 )
 
-# Library primitives that come next, on any device and under any tracer.
-PRIMITIVES: dict[str, Callable[..., Any]] = {"weight_gradient": primitives.weight_gradient}
+# PyTorch's own ops, which come next, on any device.
+PRIMITIVES: dict[str, Callable[..., Any]] = {
+    name: getattr(primitives, name) for name in ("weight_gradient", "resample", "resample_adjoint", "window_maxima")
+}
 
 
 @functools.cache

@@ -56,8 +56,13 @@ def expm1(x: Vector) -> Vector:
 
 @inlined
 def tanh(x: Vector) -> Vector:
-    shrunk = expm1(-2 * abs(x))
-    return where(x < 0.0, shrunk, -shrunk) / (shrunk + 2)
+    """(1 - e) / (1 + e) for e = exp(-2 |x|). Near 1 that is taken as 1 - 2 e / (1 + e), which keeps the last bit."""
+    n, series = _exp_parts(simd.clamped(-2 * abs(x), -20.0, 0.0))
+    power, near_one = _power_of_two(n), n < -1.0
+    shrunk = power * series + (power - 1)
+    size = where(near_one, 2 * power * (1 + series), -shrunk) / (shrunk + 2)
+    size = where(near_one, 1 - size, size)
+    return where(x < 0.0, -size, size)
 
 
 @inlined

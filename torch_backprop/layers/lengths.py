@@ -43,14 +43,12 @@ def scaled_gap(a: Tensor, b: Tensor, eps: float, scale: Tensor) -> Tensor:
 class DistanceFunction(Function):
     """y = |a - b + eps| along the last dimension, in the p-norm. da = dy d|.|, and db = -da. Saves a and b."""
 
-    needs_float32 = True
-
     @staticmethod
     def forward(ctx: Context, a: Tensor, b: Tensor, p: float, eps: float) -> Tensor:
         ctx.save_for_backward(a, b)
         ctx.p, ctx.eps = p, eps
         if p == 2:
-            return squared_gap.sum(a, b, eps, dims=(a.dim() - 1,), keepdim=False).sqrt().contiguous()
+            return squared_gap.sum(a, b, eps, dims=(a.dim() - 1,), keepdim=False).sqrt().to(a.dtype).contiguous()
         return torch.linalg.vector_norm(a - b + eps, p, -1)
 
     @staticmethod
@@ -85,7 +83,7 @@ class NormalizeFunction(Function):
     Below eps the second term drops out. Saves x.
     """
 
-    replayable = needs_float32 = True
+    replayable = True
 
     @staticmethod
     def forward(ctx: Context, x: Tensor, p: float, dims: tuple[int, ...], eps: float) -> Tensor:

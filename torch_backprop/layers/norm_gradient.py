@@ -151,7 +151,8 @@ class NormFunction(Function):
         x, weight, mean, rstd = ctx.saved_tensors
         if x is not None and ctx.scheme.own_statistics and differentiating():
             mean, rstd = statistics(x, ctx.scheme, None, None, 0.0)
-        return *normalize_backward(dy, x, weight, mean, rstd, ctx.scheme, ctx.needs_input_grad[:3]), None, None, None
+        gradients = normalize_backward(dy, x, widen(weight), mean, rstd, ctx.scheme, ctx.needs_input_grad[:3])
+        return *gradients, None, None, None
 
 
 def normalize_with(

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_backprop.core import Autocast, in_its_format, private, twin, unrouted
-from torch_backprop.layers.arguments import is_integer
+from torch_backprop.core import Autocast, in_its_format, is_channels_last, private, twin, unrouted
+from torch_backprop.layers.arguments import alike, is_integer
 from torch_backprop.layers.norm_gradient import NormFunction, Scheme, normalize_with
 from torch_backprop.layers.sums import all_but_channels
 
@@ -74,9 +74,8 @@ def batch_norm(
         return NotImplemented
     dims = all_but_channels(input)
     scheme = Scheme(dims, dims, eps, own_statistics=training)
-    return _with_running_averages(
-        BatchNormFunction, in_its_format(input), running_mean, running_var, weight, bias, momentum, scheme
-    )
+    x = input if is_channels_last(input) else in_its_format(input)
+    return _with_running_averages(BatchNormFunction, x, running_mean, running_var, weight, bias, momentum, scheme)
 
 
 def _batch_norm_layer(norm: Any, x: Tensor) -> Tensor:
@@ -120,7 +119,7 @@ def instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    if input.dim() < 3:
+    if input.dim() < 3 or (weight is None and not alike(input, bias)):
         return NotImplemented
     scheme = Scheme(tuple(range(2, input.dim())), all_but_channels(input), eps, own_statistics=use_input_stats)
     return _with_running_averages(

@@ -71,6 +71,15 @@ class Windows(NamedTuple):
             window, offset, step = window // axis.count, offset // axis.reach, step * axis.size
         return cell, real
 
+    def offsets(self, window: Tensor, cell: Tensor) -> Tensor:
+        """The inverse of `cells`."""
+        offset: Any = 0
+        step = 1
+        for axis in reversed(self.axes):
+            offset = offset + (cell % axis.size - axis.ends(window % axis.count)[0]) // axis.dilation * step
+            window, cell, step = window // axis.count, cell // axis.size, step * axis.reach
+        return offset
+
 
 def windows_of(axes: Sequence[Axis]) -> Windows:
     taps = math.prod([axis.reach for axis in axes])

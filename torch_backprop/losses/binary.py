@@ -112,7 +112,7 @@ class BCEWithLogitsFunction(Function):
         pos_weight = 1.0 if pos_weight is None else pos_weight
         dlosses = weighted(unreduced(dloss, ctx.reduction, x.numel()), weight)
         dx = logit_surprise_backward(x, target, pos_weight, dlosses) if needs_dx else None
-        dtarget = dlosses * (log_logistic(-x) - pos_weight * log_logistic(x)) if needs_dtarget else None
+        dtarget = dlosses * ((1 - pos_weight) * log_logistic(x) - x) if needs_dtarget else None
         return dx, dtarget, None, None, None
 
 
