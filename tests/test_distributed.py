@@ -1,6 +1,5 @@
 """Two gloo ranks on loopback, and other training frameworks."""
 
-import copy
 import json
 import sys
 from pathlib import Path
@@ -12,7 +11,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import torch_backprop as tb
-from tests.helpers import assert_all_near, kernels, our_nodes, python, watch_backward
+from tests.helpers import assert_all_near, kernels, python, watch_backward
 from torch_backprop.core import saving
 from torch_backprop.training import Split, build_model, load, ranks
 from torch_backprop.training.cli import main
@@ -87,37 +86,6 @@ def test_two_ranks_match_one_process_and_write_one_run(tmp_path):
     assert found["settings"]["ranks"] == 2
     assert found["test_accuracy"] == (scores.argmax(1) == labels).sum().item() / len(labels) > 0.9
     assert found["test_loss"] == pytest.approx(nn.functional.cross_entropy(scores, labels).item(), rel=1e-5)
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_lightning(tmp_path, always):
-    import lightning
-
-    class Task(lightning.LightningModule):
-        def __init__(self, width=16):
-            super().__init__()
-            self.save_hyperparameters()
-            self.body, self.ours = blocks(), 0
-
-        def forward(self, x):
-            return self.body(x).tanh()
-
-        def training_step(self, x):
-            self.ours = len(our_nodes(y := self(x)))
-            return y.square().mean()
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), 0.1)
-
-    stock, batches = Task(), torch.utils.data.DataLoader(torch.randn(24, 16), 8)
-    converted = tb.convert(copy.deepcopy(stock))
-    for task in (stock, converted):
-        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-        trainer = lightning.Trainer(accelerator="cpu", max_epochs=2, default_root_dir=tmp_path, **quiet)
-        trainer.fit(task, batches)
-    assert (stock.ours, converted.ours) == (0, 10)
-    loaded = Task.load_from_checkpoint(trainer.checkpoint_callback.best_model_path)
-    assert_all_near(list(loaded.parameters()), list(stock.parameters()))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.helpers import ROOT
-from torch_backprop.conversion.classes import TWIN_CLASSES
+from torch_backprop.core.twin_modules import TWIN_CLASSES
 from torch_backprop.core.twins import TWINS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -363,6 +363,17 @@ def test_batch_norm_where_a_dimension_of_size_one_hides_the_layout():
     assert_near(norm.bias.grad, dy.sum((0, 2, 3)))
 
 
+@pytest.mark.parametrize("order", [(0, 2, 1, 3), (1, 0, 2, 3), (2, 0, 1, 3), (2, 1, 0, 3), (1, 0, 2)])
+@pytest.mark.parametrize("key_heads", [2, 4])
+def test_attention_lays_its_output_out_as_stock_does(order, key_heads, policy):
+    shape = (2, 4, 5, 8)[-len(order) :]
+    q = torch.empty_permuted(shape, order).normal_().requires_grad_()
+    k = torch.randn(*shape[:-3], key_heads, 5, 8)
+    got, want = (each.scaled_dot_product_attention(q, k, k, enable_gqa=True) for each in (tb.nn.functional, F))
+    assert_near(got, want)
+    assert got.stride() == want.stride()
+
+
 def test_a_saturated_tanh_keeps_its_last_bit(always):
     x = torch.linspace(3, 10, 4096)
     assert (tb.nn.functional.tanh(x) - x.double().tanh()).abs().max() <= 2**-25 * 1.1

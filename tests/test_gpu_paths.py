@@ -1,6 +1,7 @@
 """What a GPU would run, as far as it can be tested without one. Tests that take `device` do the rest."""
 
 import os
+import types
 from unittest import mock
 
 import pytest
@@ -11,7 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import torch_backprop as tb
 from tests.cases import CASES
 from tests.helpers import assert_all_near, kernels, our_nodes, run
-from torch_backprop.core import Context, application, private
+from torch_backprop.core import Context, private, routing
 from torch_backprop.core.variants import as_tuple
 from torch_backprop.inspection.isolation import tensors_in
 from torch_backprop.kernels import fusion
@@ -104,7 +105,8 @@ def test_where_compiling_fails_the_formula_runs_as_written(fused):
 def test_both_passes_on_fake_cuda_tensors(case):
     """They have a device and no values, so a stray CPU tensor raises, as does whatever would wait for a GPU."""
     calls = []
-    with mock.patch.object(application.current, "replace", lambda *call: calls.append(call) or call):
+    spy = types.SimpleNamespace(want=lambda _: False, replace=lambda *call: calls.append(call) or call)
+    with mock.patch.object(routing.current, "rules", spy):
         case.module(True, dtype=torch.float32)(*case.inputs(dtype=torch.float32))
     assert calls
     for op, args in calls:

@@ -12,18 +12,18 @@ from torch import nn
 
 import torch_backprop as tb
 from tests.helpers import Call, assert_all_near, run
-from torch_backprop.core import application, ledger, paths, private, recycling
+from torch_backprop.core import ledger, paths, private, recycling, routing
 from torch_backprop.kernels import recording
-from torch_backprop.rules import interception
 
 WHERE = ("interrupts.py", "modes.py", "saving.py", "routing.py", "overrides.py", "contextlib.py", "interception.py")
+WHERE += ("interceptor.py",)
 
 
 def thread_state():
     return (
         *(private.function_modes(), private.saved_tensor_hooks_installed(), torch.is_grad_enabled()),
         *(ledger.current.watch, recycling.current_bin(), recording.current.tape, paths.formulas_only.is_on),
-        *(application.current.replace, interception._state.frame, torch.is_autocast_enabled("cpu")),
+        *(routing.current.scope, routing.current.rules, torch.is_autocast_enabled("cpu")),
     )
 
 

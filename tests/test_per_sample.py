@@ -8,6 +8,7 @@ from torch import nn
 
 import torch_backprop as tb
 from tests.helpers import Call, assert_near
+from torch_backprop.conversion.interceptor import settings_of
 from torch_backprop.rules import sample_formulas
 
 
@@ -89,7 +90,7 @@ def test_they_equal_a_loop_over_the_samples(name, dtype, convert, device):
     assert_near(torch.cat([each.flatten(1) for each in got.values()], 1), want)
     assert_near(tb.per_sample_norms(model, F.mse_loss, x, target), want.norm(dim=1))
     assert all(each.grad is None for each in model.parameters())
-    assert not any("forward" in vars(each) for each in model.modules())
+    assert not any(settings_of(each).rules for each in model.modules())
 
 
 def test_any_reduction_gives_the_same_with_no_backward_pass_for_each_sample():

@@ -10,7 +10,7 @@ from torch.testing._internal.common_modules import ModuleErrorEnum, module_db
 
 import torch_backprop as tb
 from tests.helpers import Call, cotangents, watch_backward
-from torch_backprop.conversion.classes import TWIN_CLASSES
+from torch_backprop.core.twin_modules import TWIN_CLASSES
 from torch_backprop.core.twins import TWINS
 from torch_backprop.inspection.isolation import tensors_in
 

@@ -324,7 +324,7 @@ def test_layers_outside_the_choice_keep_the_true_gradient_and_rules_stack():
         (rules.GradientReversal(), None, "needs `where`"),
         (rules.FeedbackAlignment, None, "expected a Rule"),
         (rules.WeightPerturbation(), None, "estimators are called"),
-        (rules.FeedbackAlignment(), 3, "where takes"),
+        (rules.FeedbackAlignment(), 3, "take types"),
     ],
 )
 def test_a_rule_that_matches_nothing_raises_and_changes_nothing(rule, where, error):

@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 import torch_backprop as tb
 from tests.cases import CASES
 from tests.helpers import TOLERANCE, Call, assert_all_near, assert_near, cotangents, our_nodes, run
-from torch_backprop.conversion.classes import TWIN_CLASSES
 from torch_backprop.core import Function
+from torch_backprop.core.twin_modules import TWIN_CLASSES
 from torch_backprop.core.twins import TWINS
 from torch_backprop.inspection.isolation import tensors_in
 

@@ -170,7 +170,7 @@ def _beyond_rounding(key, ours, stock, others):
         floor += MARGIN * limits.eps * torch.linalg.vector_norm(stock.results[key.removesuffix(", twice")]).item()
     for part in (finite, quiet):
         allowed = tolerance * _distance(want, torch.zeros_like(want), part) + floor
-        allowed += MARGIN * max(_distance(want, each, part) for each in opinions)
+        allowed += MARGIN * max((_distance(want, each, part) for each in opinions), default=0)
         if not (distance := _distance(got, want, part)) <= allowed:
             return f"the {key} is off by {distance:.3g}, where {allowed:.3g} is rounding"
     broken = torch.stack([~each.isfinite() for each in (want, *opinions)]).all(0)

@@ -79,13 +79,16 @@ def layer(b):
         module = module if kind == "conv" else f"BatchNorm2d({channels}, momentum={momentum})"
     else:
         width, options = b[x := operations.sequences(b)].shape[2], f"batch_first={b.chance(2)}"
+        kind = "attention" if kind == "encoder" and width < 3 else kind  # its norms would pass on nothing but rounding
         heads, first = math.gcd(width, 4), f"norm_first={b.chance(2)}"
         module = {
             "attention": f"MultiheadAttention({width}, {heads}, {options})",
             "encoder": f"TransformerEncoderLayer({width}, {heads}, 48, 0.0, 'gelu', {options}, {first})",
             "recurrent": f"{b.one_of('LSTM', 'GRU', 'RNN')}({width}, {width}, {b.integer(1, 2)}, {options})",
         }[kind]
-    name = b.prepare(f"layer({b.seed()}, nn.{module}, {b[x].dtype})")
+    how, mode = b.one_of("convert", "twin", "convert", "exclude"), ".eval()" * b.chance(4)
+    name = b.prepare(f"layer({b.seed()}, nn.{module}{mode}, {b[x].dtype}, {how!r})")
+    name = f"torch.no_grad()({name})" if b.chance(6) else name
     return b.let(f"{name}({', '.join([x] * (3 if kind == 'attention' else 1))})")
 
 
@@ -103,7 +106,7 @@ def _kept_by_stock_alone(b):
     """What PyTorch's backward reads and ours does not: some outputs, inputs that we copy, and the inputs of ops for
     which it also saves intermediates. See the manual.
     """
-    pattern = r"[.sc]elu(_\(|.*inplace)|rrelu|attention|lstm|gru|rnn|distance|w\d+\(v"
+    pattern = r"[.sc]elu(_\(|.*inplace)|rrelu|attention|lstm|gru|rnn|distance|w\d+\)?\(v"
     outputs = [variables(line)[0] for line in b.forward if re.search(pattern, line)]
     read = [name for line in b.forward for name in variables(line)[1:] if torch.is_tensor(b[name])]
     mixes = r"softsign|logsigmoid|rms_norm|response_norm|normalize|poisson|multilabel_soft|cosine|gru|linear_cross"
@@ -136,7 +139,8 @@ def edit(b):
     )
     if b[x].dtype is not torch.bfloat16:
         hidden += (f"{x}.detach().numpy(){part} += 1",)
-    b.do(b.one_of(*tracked, *hidden))
+    statement = b.one_of(*tracked, *hidden)
+    b.do(f"alone(lambda: {statement})" if statement.endswith(")") and b.chance(4) else statement)
     return x
 
 

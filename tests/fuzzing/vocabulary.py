@@ -11,7 +11,9 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import torch_backprop as tb
+from tests.helpers import Call
 from torch_backprop.core.layout import extent
+from torch_backprop.core.twin_modules import TWIN_CLASSES
 from torch_backprop.core.twins import TWINS
 
 KINDS = {
@@ -82,13 +84,22 @@ def names(side, salt=0):
     def integers(seed, low, high, shape):
         return torch.randint(low, high, shape, generator=torch.Generator().manual_seed(seed + salt))
 
-    def layer(seed, module, dtype):
+    def layer(seed, module, dtype, how="convert"):
         for number, tensor in enumerate(module.parameters()):
             tensor.data = normal(seed + number + salt, tensor.shape) / math.sqrt(
                 tensor[0].numel() if tensor.dim() else 1
             )
         module = module.to(dtype).to(dtype_for(dtype))
-        return tb.convert(module) if side == "ours" else module
+        if side == "ours" and how == "twin":
+            for part in module.modules():
+                part.__class__ = TWIN_CLASSES.get(type(part), type(part))
+        elif side == "ours":
+            tb.convert(module, exclude="" if how == "exclude" else None)
+        return module
+
+    def alone(function):
+        """Calls it in a module that `convert` was told to exclude."""
+        return layer(0, Call(lambda _: function()), torch.float32, "exclude")()
 
     draws = {name: _with_our_draws(name) for name in RANDOM}
 
@@ -107,5 +118,5 @@ def names(side, salt=0):
         cast=lambda x, dtype: x.to(dtype_for(dtype)),
         twin=lambda function: TWINS.get(function, function) if side == "ours" else function,
     )
-    functions = {each.__name__: each for each in (data, integers, layer, seeded, autocast, checkpoint)}
+    functions = {each.__name__: each for each in (data, integers, layer, alone, seeded, autocast, checkpoint)}
     return {"torch": torch, "F": F, "nn": torch.nn, "np": np, "inf": math.inf, **functions, **vars(helpers)}

@@ -17,8 +17,9 @@ from torch_backprop.core.packing import save_packed, saved_packed
 from torch_backprop.core.paths import differentiating, in_blocks, readable, remembered, without_history
 from torch_backprop.core.private import reshaped
 from torch_backprop.core.recycling import hand_over
-from torch_backprop.core.routing import route, routed, unrouted
-from torch_backprop.core.twins import Autocast, autocasting, twin, twin_of, with_autocast
+from torch_backprop.core.routing import route
+from torch_backprop.core.twin_modules import routed
+from torch_backprop.core.twins import Autocast, autocasting, twin, with_autocast
 from torch_backprop.core.variants import widen
 
 __all__ = [
@@ -48,8 +49,6 @@ __all__ = [
     "save_packed",
     "saved_packed",
     "twin",
-    "twin_of",
-    "unrouted",
     "widen",
     "with_autocast",
     "without_history",

@@ -1,7 +1,5 @@
 """`apply`: the one door through which every op runs."""
 
-import threading
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,14 +14,6 @@ from torch_backprop.core.transforms import transformed
 from torch_backprop.core.variants import HALF, in_place, narrow, widen, widened
 
 
-class _Current(threading.local):
-    replace: Callable[..., tuple[type[Function], tuple[Any, ...]]] | None = None
-    """Set while a module with a rule runs: given an op and its arguments, those to apply instead."""
-
-
-current = _Current()
-
-
 def apply(op: type[Function], *args: Any, inplace: bool = False) -> Any:
     """`op.apply(*args)`, with replay, torch.func and half precision. `inplace` writes over the first argument."""
     x = args[0]
@@ -31,8 +21,8 @@ def apply(op: type[Function], *args: Any, inplace: bool = False) -> Any:
         return _apply_to_a_copy(op, args) if inplace else _apply_traced(op, args)
     if has_torch_function_unary(None) and routing.is_innermost():  # it would take our bookkeeping for the program's
         return routing.unrouted(apply, op, *args, inplace=inplace)
-    if current.replace is not None:
-        op, args = current.replace(op, args)
+    if routing.current.rules is not None:
+        op, args = routing.current.rules.replace(op, args)
     half = op.needs_float32 and x.dtype in HALF
     if inplace and (half or not _safe_to_overwrite(x, args[1:])):
         return _apply_to_a_copy(op, args)
@@ -61,7 +51,11 @@ def _apply_to_a_copy(op: type[Function], args: tuple[Any, ...]) -> Tensor:
 def _apply_traced(op: type[Function], args: tuple[Any, ...]) -> Any:
     half = op.widens() and args[0].dtype in HALF
     wide = tuple([widen(arg) for arg in args]) if half else args
-    y = op.apply(*_distinct(wide)) if is_compiling() else transformed(op, wide)
+    if is_compiling():
+        with private.no_function_modes():  # an enclosing twin's mode would route the op's own calls
+            y = op.apply(*_distinct(wide))
+    else:
+        y = transformed(op, wide)
     return narrow(y, args[0].dtype) if half else y
 
 

@@ -17,7 +17,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _POLICY = "TORCH_BACKPROP_KERNELS"
-_policy_as_set = private.environment_reader(_POLICY)
+policy_as_set = private.environment_reader(_POLICY)
 
 # Below these element counts the bookkeeping costs more than it gains.
 PACKING_ELEMENTS = 1 << 13
@@ -35,7 +35,7 @@ def _parsed(policy: bytes | str | None) -> str:
 
 
 def kernel_policy() -> str:
-    return (os.environ.get(_POLICY) or "auto").lower() if is_compiling() else _parsed(_policy_as_set())
+    return (os.environ.get(_POLICY) or "auto").lower() if is_compiling() else _parsed(policy_as_set())
 
 
 formulas_only = Switch()
@@ -44,12 +44,12 @@ formulas_only = Switch()
 
 def eager_policy() -> str:
     """The kernel policy, or "never" where something is watching the ops."""
-    return "never" if is_dynamo_compiling() or private.watched() or formulas_only.is_on else _parsed(_policy_as_set())
+    return "never" if is_dynamo_compiling() or private.watched() or formulas_only.is_on else _parsed(policy_as_set())
 
 
 def forced() -> bool:
     """Should tuned paths run even where they are slower? Tests use this to reach them with small inputs."""
-    return _parsed(_policy_as_set()) in ("always", "fused")
+    return _parsed(policy_as_set()) in ("always", "fused")
 
 
 def eager() -> bool:

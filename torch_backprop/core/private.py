@@ -8,6 +8,7 @@ import functools
 import operator
 import os
 from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.autograd.graph import Node
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
 _C: Any = torch._C
 
@@ -103,6 +105,19 @@ def recording_a_graph() -> bool:
     """Is torch.jit.trace or make_fx turning the ops into a graph, which will have no custom backward in it?"""
     proxies = _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None
     return proxies or _C._is_tracing() or bool(_C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH))
+
+
+def exporting() -> bool:
+    """Some versions of `is_exporting` say so under torch.compile too."""
+    return torch.compiler._is_exporting_flag
+
+
+jit_tracing: Callable[[], bool] = _C._is_tracing
+
+
+def module_is_traced() -> bool:
+    """Is torch.export, torch.jit.trace or torch.fx running?"""
+    return exporting() if torch.compiler.is_compiling() else jit_tracing() or is_fx_symbolic_tracing()
 
 
 def inside_function_forward() -> bool:
@@ -200,15 +215,9 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
-def padding_by_side(convolution: torch.nn.Module) -> Any:
-    """A convolution module's padding, in the order that `F.pad` takes."""
-    return convolution._reversed_padding_repeated_twice
-
-
-def check_input_dim(norm: Any, x: Tensor) -> None:
-    """Raise a norm module's own error if the input has the wrong number of dimensions."""
-    if isinstance(x, Tensor):  # torch.fx passes a proxy, whose rank is unknown
-        norm._check_input_dim(x)
+def check_input_dim(module: Any, x: Tensor) -> None:
+    """Raise a module's own error if the input has the wrong number of dimensions."""
+    module._check_input_dim(x)
 
 
 def map_tensors(function: Any, values: Any) -> Any:
@@ -219,6 +228,17 @@ def map_tensors(function: Any, values: Any) -> Any:
 def tensor_leaves(values: Any) -> list[Tensor]:
     """The tensors that `map_tensors` meets, in its order."""
     return [leaf for leaf in torch.utils._pytree.tree_leaves(values) if isinstance(leaf, Tensor)]
+
+
+def has_children(module: torch.nn.Module) -> bool:
+    return bool(module._modules)
+
+
+REPLICATE = "_replicate_for_data_parallel"
+
+
+def replicate(module: torch.nn.Module) -> torch.nn.Module:
+    return getattr(type(module), REPLICATE)(module)
 
 
 def hook_count(module: torch.nn.Module) -> int:
@@ -247,12 +267,6 @@ profiler_range: Callable[[str], Any] = _optional("_C._profiler._RecordFunctionFa
 
 # `torch.empty_strided` on the CPU, without the dispatcher: (shape, strides, dtype), where the first two are tuples.
 empty_strided: Callable[..., Tensor] = _optional("_C._dynamo.guards._empty_strided_cpu")
-
-
-def output_padding(layer: Any, x: Tensor, output_size: Any) -> Any:
-    """The output padding with which a transposed convolution module gives this output size."""
-    dims = len(layer.kernel_size)
-    return layer._output_padding(x, output_size, layer.stride, layer.padding, layer.kernel_size, dims, layer.dilation)
 
 
 storage_handle: Callable[[torch.UntypedStorage], int] = operator.attrgetter("_cdata")
@@ -286,6 +300,24 @@ def environment_reader(name: str) -> Callable[[], bytes | str | None]:
     """`os.environ.get` is slow for a name that is not set: it raises and catches two exceptions."""
     environment: Any = os.environ
     return functools.partial(environment._data.get, environment.encodekey(name))
+
+
+# Not None while torch.compile is looking at each new frame, as it also does after a graph break.
+compiler_callback: Callable[[], object] = _C._dynamo.eval_frame.get_eval_frame_callback
+
+COMPILER_ENTRANCE = "torch._dynamo.eval_frame"
+
+
+def never_compile_alone(code: CodeType) -> None:
+    """torch.compile may still trace through this code, and compile what it calls."""
+    frames = _C._dynamo.eval_frame
+    frames.set_code_exec_strategy(
+        code, frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    )
+
+
+def is_compiled_wrapper(module: torch.nn.Module) -> bool:
+    return type(module).__module__ == COMPILER_ENTRANCE
 
 
 def compiler_errors() -> tuple[type[Exception], ...]:

@@ -65,7 +65,8 @@ def twin(
             if not isinstance(x, Tensor):
                 x = x[0] if isinstance(x, (list, tuple)) and x and isinstance(x[0], Tensor) else None
             result: Any = NotImplemented
-            if x is not None and x.dtype in _FLOATS and (compiling or not stock_only.is_on):
+            stays_stock = private.exporting() if compiling else private.jit_tracing() or stock_only.is_on
+            if x is not None and x.dtype in _FLOATS and not stays_stock:
                 given = _prepared(enumerate(args), args, options, x)
                 named = _prepared(kwargs.items(), kwargs, options, x) if kwargs else kwargs
                 if given is None or named is None or x.numel() == 0:
@@ -80,11 +81,19 @@ def twin(
 
         if "<locals>" in ours.__qualname__:  # one of a family, such as conv2d: pickle finds it by this name
             functional.__name__ = functional.__qualname__ = stock.__name__
+        vars(functional).update(__prepare_scriptable__=functools.partial(_refuse_torchscript, functional.__name__))
         TWINS[stock] = functional
         route(functional, stock)
         return functional
 
     return decorate
+
+
+def _refuse_torchscript(name: str) -> None:
+    raise TypeError(
+        f"TorchScript cannot compile our {name}. Call PyTorch's, which torch_backprop.convert routes to ours, "
+        "and call torch_backprop.revert on a model before scripting it"
+    )
 
 
 def _prepared(items: Iterable[tuple[Any, Any]], values: Any, options: Slots, x: Tensor) -> Any:
@@ -150,8 +159,3 @@ def with_autocast(policy: Autocast, function: Callable[..., Any], x: Tensor, /, 
         return without_autocast(device, functools.partial(function, *given, **named))
     with torch.autocast(device, enabled=False):  # the form that tracers know
         return function(*given, **named)
-
-
-def twin_of(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Our version of a function that a module keeps as an attribute, or else that function."""
-    return function if isinstance(function, torch.nn.Module) else TWINS.get(function, function)

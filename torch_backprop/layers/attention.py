@@ -58,6 +58,9 @@ class Block(NamedTuple):
 def blocks(q: Tensor, k: Tensor) -> Iterator[list[Block]]:
     """The blocks, grouped by their heads."""
     (heads, queries, _), keys, room = q.shape, k.shape[1], BLOCK_ON_CPU if q.is_cpu else BLOCK_ELSEWHERE
+    if torch.compiler.is_compiling():  # it would unroll the loops
+        yield [Block(0, heads, 0, queries)]
+        return
     together, height = max(room // (queries * keys), 1), max(room // keys, 1)
     for head in range(0, heads, together):
         yield [
@@ -215,13 +218,16 @@ def _common_batch(*tensors: Tensor) -> tuple[int, ...] | None:
     )
 
 
+_FUSED_RANKS = (3, 4) if torch.__version__ >= "2.14" else (4,)
+
+
 def _stock_order(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> tuple[int, ...] | None:
     """PyTorch's fused kernels lay y out like q, and its plain one contiguously."""
-    fused = q.dim() == 4 and q.shape[:1] == k.shape[:1] == v.shape[:1] and k.shape[1:] == v.shape[1:]
-    fused = fused and all(each.dim() == 4 and each.stride(-1) == 1 for each in (q, k, v))
-    if q.is_cpu and (dropout or (mask is not None and (mask.requires_grad or mask.dim() == 3))):
+    fused = q.dim() == k.dim() == v.dim() in _FUSED_RANKS and q.shape[:-3] == k.shape[:-3] and k.shape == v.shape
+    fused = fused and all(each.stride(-1) == 1 for each in (q, k, v)) and not (q.is_contiguous() or 0 in q.stride())
+    if q.is_cpu and (dropout or (mask is not None and (mask.requires_grad or mask.dim() == 3 != q.dim()))):
         return None
-    return (0, 2, 1, 3) if fused and q.stride(2) > q.stride(1) and q.stride(0) >= q.stride(2) else None
+    return tuple(sorted(range(q.dim()), key=q.stride().__getitem__, reverse=True)) if fused else None
 
 
 @twin(F.scaled_dot_product_attention, Autocast.LOWER)
@@ -253,7 +259,9 @@ def scaled_dot_product_attention(
         if unshared > 4 * (q.numel() + k.numel()):
             return NotImplemented
         k, v = [x if x.shape[-3] == shared else x.repeat_interleave(shared // x.shape[-3], -3) for x in (k, v)]
-        q, k, v, order = q.unflatten(-3, (shared, -1)), k.unsqueeze(-3), v.unsqueeze(-3), order and (0, 3, 1, 2, 4)
+        at = q.dim() - 3
+        order = order and tuple([dim + later for dim in order for later in range(dim > at, 1 + (dim >= at))])
+        q, k, v = q.unflatten(-3, (shared, -1)), k.unsqueeze(-3), v.unsqueeze(-3)
         if mask is not None and mask.dim() > 2:
             mask = mask.unsqueeze(-3) if mask.shape[-3] == 1 else mask.unflatten(-3, (shared, -1))
     batch = _common_batch(q, k, v)

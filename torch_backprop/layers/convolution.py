@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_backprop.core import Autocast, Context, Function, apply, private, remembered, twin
+from torch_backprop.core import Autocast, Context, Function, apply, remembered, routed, twin
 from torch_backprop.kernels import accelerated
 from torch_backprop.layers.arguments import alike, is_integer, per_dimension
 from torch_backprop.layers.padding import pad
@@ -149,23 +149,13 @@ def _conv(dims: int, stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
 conv1d, conv2d, conv3d = _conv(1, F.conv1d), _conv(2, F.conv2d), _conv(3, F.conv3d)
 
 
-def _forward(layer: Any, conv: Callable[..., Tensor], x: Tensor) -> Tensor:
-    padding = layer.padding
-    if layer.padding_mode != "zeros":
-        x, padding = pad(x, private.padding_by_side(layer), layer.padding_mode), 0
-    return conv(x, layer.weight, layer.bias, layer.stride, padding, layer.dilation, layer.groups)
-
-
 class Conv1d(nn.Conv1d):
-    def forward(self, input: Tensor) -> Tensor:
-        return _forward(self, conv1d, input)
+    forward = routed(nn.Conv1d)
 
 
 class Conv2d(nn.Conv2d):
-    def forward(self, input: Tensor) -> Tensor:
-        return _forward(self, conv2d, input)
+    forward = routed(nn.Conv2d)
 
 
 class Conv3d(nn.Conv3d):
-    def forward(self, input: Tensor) -> Tensor:
-        return _forward(self, conv3d, input)
+    forward = routed(nn.Conv3d)

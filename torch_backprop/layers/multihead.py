@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_backprop.core import Autocast, twin, unrouted, with_autocast
+from torch_backprop.core import Autocast, routed, twin, with_autocast
 from torch_backprop.layers.arithmetic import add, multiply
 from torch_backprop.layers.attention import Options, attention
 from torch_backprop.layers.dropout import dropout
@@ -134,33 +134,4 @@ def multi_head_attention_forward(
 
 
 class MultiheadAttention(nn.MultiheadAttention):
-    def forward(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        key_padding_mask: Tensor | None = None,
-        need_weights: bool = True,
-        attn_mask: Tensor | None = None,
-        average_attn_weights: bool = True,
-        is_causal: bool = False,
-    ) -> tuple[Tensor, Tensor | None]:
-        if query.is_nested or key.is_nested or value.is_nested:
-            options = key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
-            return unrouted(super().forward, query, key, value, *options)
-        transposed, self_attention = self.batch_first and query.dim() == 3, query is key and key is value
-        if transposed:
-            query, key, value = (
-                [query.transpose(0, 1)] * 3 if self_attention else [x.transpose(0, 1) for x in (query, key, value)]
-            )
-        y, weights = multi_head_attention_forward(
-            *(query, key, value, self.embed_dim, self.num_heads, self.in_proj_weight, self.in_proj_bias),
-            *(self.bias_k, self.bias_v, self.add_zero_attn, self.dropout, self.out_proj.weight, self.out_proj.bias),
-            *(self.training, key_padding_mask, need_weights, attn_mask),
-            *(self.q_proj_weight is not None, self.q_proj_weight, self.k_proj_weight, self.v_proj_weight),
-            average_attn_weights=average_attn_weights,
-            is_causal=is_causal,
-        )
-        y = y.transpose(0, 1) if transposed else y
-        inference = transposed and self_attention and not (self.training or y.requires_grad)
-        return y.contiguous() if inference else y, weights  # as PyTorch's inference path gives it
+    forward = routed(nn.MultiheadAttention)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_backprop.core import Autocast, in_its_format, is_channels_last, private, twin, unrouted
+from torch_backprop.core import Autocast, in_its_format, is_channels_last, routed, twin
 from torch_backprop.layers.arguments import alike, is_integer
 from torch_backprop.layers.norm_gradient import NormFunction, Scheme, normalize_with
 from torch_backprop.layers.sums import all_but_channels
@@ -78,34 +78,16 @@ def batch_norm(
     return _with_running_averages(BatchNormFunction, x, running_mean, running_var, weight, bias, momentum, scheme)
 
 
-def _batch_norm_layer(norm: Any, x: Tensor) -> Tensor:
-    private.check_input_dim(norm, x)
-    momentum = norm.momentum
-    if norm.training and norm.track_running_stats and norm.num_batches_tracked is not None:
-        norm.num_batches_tracked.add_(1)
-        if momentum is None:  # a plain average of all batches so far
-            momentum = 1 / float(norm.num_batches_tracked)
-    tracking = norm.track_running_stats or not norm.training
-    mean, variance = (norm.running_mean, norm.running_var) if tracking else (None, None)
-    from_batch = norm.training or (norm.running_mean is None and norm.running_var is None)
-    return batch_norm(
-        x, mean, variance, norm.weight, norm.bias, from_batch, 0.0 if momentum is None else momentum, norm.eps
-    )
-
-
 class BatchNorm1d(nn.BatchNorm1d):
-    def forward(self, input: Tensor) -> Tensor:
-        return unrouted(_batch_norm_layer, self, input)
+    forward = routed(nn.BatchNorm1d)
 
 
 class BatchNorm2d(nn.BatchNorm2d):
-    def forward(self, input: Tensor) -> Tensor:
-        return unrouted(_batch_norm_layer, self, input)
+    forward = routed(nn.BatchNorm2d)
 
 
 class BatchNorm3d(nn.BatchNorm3d):
-    def forward(self, input: Tensor) -> Tensor:
-        return unrouted(_batch_norm_layer, self, input)
+    forward = routed(nn.BatchNorm3d)
 
 
 @twin(F.instance_norm)
@@ -127,31 +109,16 @@ def instance_norm(
     )
 
 
-def _instance_norm_layer(norm: Any, dims: int, x: Tensor) -> Tensor:
-    private.check_input_dim(norm, x)
-    if x.dim() == dims + 1:
-        return _instance_norm_layer(norm, dims, x.unsqueeze(0)).squeeze(0)
-    if x.shape[1] != norm.num_features:  # an error or a warning
-        return nn.InstanceNorm1d.forward(norm, x)
-    own_statistics = norm.training or not norm.track_running_stats
-    return instance_norm(
-        x, norm.running_mean, norm.running_var, norm.weight, norm.bias, own_statistics, norm.momentum or 0.0, norm.eps
-    )
-
-
 class InstanceNorm1d(nn.InstanceNorm1d):
-    def forward(self, input: Tensor) -> Tensor:
-        return _instance_norm_layer(self, 1, input)
+    forward = routed(nn.InstanceNorm1d)
 
 
 class InstanceNorm2d(nn.InstanceNorm2d):
-    def forward(self, input: Tensor) -> Tensor:
-        return _instance_norm_layer(self, 2, input)
+    forward = routed(nn.InstanceNorm2d)
 
 
 class InstanceNorm3d(nn.InstanceNorm3d):
-    def forward(self, input: Tensor) -> Tensor:
-        return _instance_norm_layer(self, 3, input)
+    forward = routed(nn.InstanceNorm3d)
 
 
 @twin(F.group_norm, Autocast.FLOAT32_OFF_CPU)

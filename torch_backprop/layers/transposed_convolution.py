@@ -1,12 +1,11 @@
 """Transposed convolution. x is (N, inputs, *space), and weight is (inputs, outputs / groups, *taps)."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_backprop.core import Autocast, Context, Function, apply, private, twin
+from torch_backprop.core import Autocast, Context, Function, apply, routed, twin
 from torch_backprop.layers.arguments import alike, is_integer, per_dimension
 from torch_backprop.layers.convolution import Geometry, bias_gradient, convolve, convolve_transposed, weight_gradient
 from torch_backprop.layers.padding import pad
@@ -83,23 +82,13 @@ conv_transpose2d = _conv_transpose(2, F.conv_transpose2d)
 conv_transpose3d = _conv_transpose(3, F.conv_transpose3d)
 
 
-def _forward(layer: Any, functional: Callable[..., Tensor], x: Tensor, output_size: Any) -> Tensor:
-    if layer.padding_mode != "zeros":
-        raise ValueError(f"Only `zeros` padding mode is supported for {type(layer).__name__}")
-    extra = private.output_padding(layer, x, output_size)
-    return functional(x, layer.weight, layer.bias, layer.stride, layer.padding, extra, layer.groups, layer.dilation)
-
-
 class ConvTranspose1d(nn.ConvTranspose1d):
-    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-        return _forward(self, conv_transpose1d, input, output_size)
+    forward = routed(nn.ConvTranspose1d)
 
 
 class ConvTranspose2d(nn.ConvTranspose2d):
-    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-        return _forward(self, conv_transpose2d, input, output_size)
+    forward = routed(nn.ConvTranspose2d)
 
 
 class ConvTranspose3d(nn.ConvTranspose3d):
-    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-        return _forward(self, conv_transpose3d, input, output_size)
+    forward = routed(nn.ConvTranspose3d)

@@ -13,6 +13,7 @@ from torch.nn import *
 
 # isort: split
 import torch_backprop.nn.functional as functional
+from torch_backprop.core.twin_modules import register as _register
 from torch_backprop.layers.arithmetic import Add, Multiply
 from torch_backprop.layers.average_pooling import (
     AdaptiveAvgPool1d,
@@ -97,6 +98,8 @@ from torch_backprop.losses.similarity import (
 
 if hasattr(torch.nn, "LinearCrossEntropyLoss"):
     from torch_backprop.losses.linear_cross_entropy import LinearCrossEntropyLoss
+
+_register(globals())
 
 
 def __getattr__(name: str) -> Any:

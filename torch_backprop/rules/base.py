@@ -1,5 +1,6 @@
 """`Rule`, which a new rule subclasses, and the `Call` that it is shown."""
 
+import weakref
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -54,9 +55,32 @@ class Rule:
 class Layer:
     """A module that a rule applies to, and the rule's state there."""
 
+    name: str
+    state_names: list[str]
+    _seed: int
+
     def __init__(self, name: str, module: nn.Module, seed: int) -> None:
-        self.name, self.module, self._seed = name, module, seed
-        self.state_names: list[str] = []
+        self.__setstate__({"name": name, "module": module, "_seed": seed, "state_names": []})
+
+    @property
+    def module(self) -> Any:
+        return self._module()
+
+    def of(self, module: nn.Module) -> "Layer":
+        """This layer, or its like for a shallow copy or a DataParallel replica of its module."""
+        if module is self.module:
+            return self
+        like = object.__new__(Layer)
+        like.__setstate__({**self.__getstate__(), "module": module})
+        return like
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**{name: value for name, value in vars(self).items() if name != "_module"}, "module": self.module}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        module = vars(self).pop("module")
+        self._module = type(None) if module is None else weakref.ref(module)  # the module holds this object
 
     def state(self, name: str, make: Callable[[torch.Generator], Tensor], like: Tensor) -> Tensor:
         """A buffer, drawn on the CPU at first use. It follows `.to()`, and is not in the model's `state_dict`."""

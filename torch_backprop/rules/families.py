@@ -1,12 +1,13 @@
 """One name for a layer's Module, its functionals and its Function: Conv2d, F.conv2d and ConvFunction are all "conv"."""
 
 import functools
-import re
 
 import torch
 
 from torch_backprop import nn
+from torch_backprop.conversion.selectors import is_library_class
 from torch_backprop.core import Function
+from torch_backprop.core.routing import stem
 
 Kinds = tuple[type[torch.nn.Module], ...]
 
@@ -35,13 +36,12 @@ _ALIASES = {
 
 @functools.cache
 def family(name: str) -> str:
-    name = re.sub(r"([123]d)?(withindices|function)?$", "", name.lower().replace("_", ""))
-    return _ALIASES.get(name, name)
+    return _ALIASES.get(stem(name), stem(name))
 
 
 def family_of(kind: type[torch.nn.Module]) -> str:
     """That of the nearest class that a library defines, so a user's subclass of Linear is "linear"."""
-    base = next(each for each in kind.__mro__ if each.__module__.startswith(("torch.nn.", "torch_backprop.")))
+    base = next(filter(is_library_class, kind.__mro__))
     return "linear" if issubclass(base, torch.nn.Linear) else family(base.__name__.removeprefix("Lazy"))
 
 

@@ -1,29 +1,27 @@
 """`use_rule`: choosing the modules that a rule reaches, and taking it off again."""
 
-import fnmatch
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from torch_backprop.conversion.interceptor import configure, settings_of
+from torch_backprop.conversion.selectors import Selectors, is_library_class, listed, selected
 from torch_backprop.rules.base import Layer, Rule
 from torch_backprop.rules.families import family_of, has_function
-from torch_backprop.rules.interception import Binding, RuledForward, Use
-
-Selector = str | re.Pattern[str] | type[nn.Module] | nn.Module
+from torch_backprop.rules.interception import Binding, Use
 
 
 class RuleHandle:
     """Takes the rule off, by `remove` or at the end of a `with` block, and saves and restores its state."""
 
-    def __init__(self, rule: Rule, bindings: list[Binding]) -> None:
+    def __init__(self, rule: Rule, bindings: dict[nn.Module, Binding]) -> None:
         self.rule, self._bindings = rule, bindings
 
     def remove(self) -> None:
         while self._bindings:
-            _unbind(self._bindings.pop())
+            _unbind(*self._bindings.popitem())
 
     def __enter__(self) -> "RuleHandle":
         return self
@@ -32,7 +30,7 @@ class RuleHandle:
         self.remove()
 
     def state_dict(self) -> dict[str, Tensor]:
-        layers = [binding.layer for binding in self._bindings]
+        layers = [binding.layer for binding in self._bindings.values()]
         return {
             f"{layer.name}.{name}".lstrip("."): getattr(layer.module, name)
             for layer in layers
@@ -42,7 +40,7 @@ class RuleHandle:
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         """Nothing changes unless all of it fits."""
-        layers, current = {binding.layer.name: binding.layer for binding in self._bindings}, self.state_dict()
+        layers, current = {binding.layer.name: binding.layer for binding in self._bindings.values()}, self.state_dict()
         if missing := sorted(current.keys() - state.keys()):
             raise ValueError(f"the rule's state lacks {missing[0]}")
         for key, value in state.items():
@@ -56,7 +54,7 @@ class RuleHandle:
             layers[path].set_state(name, value.detach().to(like.device, like.dtype, copy=True))
 
 
-def use_rule(model: nn.Module, rule: Rule, where: Selector | Sequence[Selector] | None = None) -> RuleHandle:
+def use_rule(model: nn.Module, rule: Rule, where: Selectors = None) -> RuleHandle:
     """Give the model another backward pass, in place.
 
     `where` is a type, a name with wildcards ("layer4.*"), a compiled regular expression, a module, or a list of those.
@@ -73,7 +71,7 @@ def use_rule(model: nn.Module, rule: Rule, where: Selector | Sequence[Selector] 
         raise TypeError(f"expected a Rule, not {rule!r:.80}: {hint}")
     if unknown := [kind.__name__ for kind in rule.layers if not has_function(family_of(kind))]:
         raise TypeError(f"{unknown[0]} has no single backward pass for a rule to replace: override `around` instead")
-    selectors = [] if where is None else list(where) if isinstance(where, (list, tuple, set)) else [where]
+    selectors = listed(where)
     if where is None and rule.needs_where:
         raise ValueError(f"{type(rule).__name__} needs `where`, to say which module it goes in front of")
     if where is not None and not selectors:
@@ -92,18 +90,15 @@ def bind(model: nn.Module, use: Use, selectors: list[Any]) -> RuleHandle:
     if sealed := next((module for module in modules if isinstance(module, torch.jit.ScriptModule)), None):
         raise use.refusal(f"inside {names[sealed] or 'the model'}, which is TorchScript")
 
-    handle = RuleHandle(rule, bindings := [])
+    bindings: dict[nn.Module, Binding] = {}
+    handle = RuleHandle(rule, bindings)
     try:
         for module in modules:
-            wanted = frozenset(reach.get(module, ()))
-            bindings.append(
-                Binding(use, Layer(names[module], module, rule.seed), wanted, module in picked, module is model)
-            )
-            if not isinstance(vars(module).get("forward"), RuledForward):
-                vars(module)["forward"] = RuledForward(module)
-            vars(module)["forward"].bindings.append(bindings[-1])
+            wanted, layer = frozenset(reach.get(module, ())), Layer(names[module], module, rule.seed)
+            bindings[module] = Binding(use, layer, wanted, module in picked, module is model)
+            configure(module, rules=(*settings_of(module).rules, bindings[module]))
             if isinstance(module, rule.layers) and family_of(type(module)) in wanted and not _is_never_called(module):
-                rule.prepare(bindings[-1].layer)
+                rule.prepare(layer)
     except BaseException:
         handle.remove()
         raise
@@ -121,10 +116,8 @@ def _reach(model: nn.Module, rule: Rule, selectors: list[Any]) -> tuple[dict[nn.
     )
     for selector in selectors or [model]:
         is_layer_type = isinstance(selector, type) and issubclass(selector, rule.layers)
-        found = [
-            module for name, module in model.named_modules(remove_duplicate=False) if _matches(selector, name, module)
-        ]
-        if is_layer_type and selector.__module__.startswith(("torch.nn.", "torch_backprop.")):
+        found = selected(model, selector)
+        if is_layer_type and is_library_class(selector):
             wanted = {family_of(selector)}
             for module in model.modules():  # a Conv1d is no Conv2d, though they share their op
                 if module in found or not isinstance(module, rule.layers):
@@ -143,21 +136,6 @@ def _reach(model: nn.Module, rule: Rule, selectors: list[Any]) -> tuple[dict[nn.
     return (reach if rule.layers else {}), picked
 
 
-def _matches(selector: Any, name: str, module: nn.Module) -> bool:
-    if isinstance(selector, str):
-        return fnmatch.fnmatchcase(name, selector)
-    if isinstance(selector, re.Pattern):
-        return bool(selector.fullmatch(name))
-    if isinstance(selector, type) and issubclass(selector, nn.Module):  # one of our twins stands for PyTorch's too
-        stock = (
-            getattr(nn, selector.__name__, selector) if selector.__module__.startswith("torch_backprop.") else selector
-        )
-        return isinstance(module, stock)
-    if isinstance(selector, nn.Module):
-        return selector is module
-    raise TypeError(f"where takes types, names, regular expressions and modules, not {selector!r:.80}")
-
-
 def _is_never_called(module: nn.Module) -> bool:
     """MultiheadAttention reads the weights of its `out_proj` itself."""
     return isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear)
@@ -165,25 +143,18 @@ def _is_never_called(module: nn.Module) -> bool:
 
 def _could_run(module: nn.Module, families: set[str]) -> bool:
     """The user's own code might call any functional. A Transformer layer calls its activation as one."""
-    own_code = not type(module).__module__.startswith(("torch.nn.", "torch_backprop.")) or hasattr(module, "activation")
+    own_code = not is_library_class(type(module)) or hasattr(module, "activation")
     return bool(families) and not _is_never_called(module) and (own_code or family_of(type(module)) in families)
 
 
-def _unbind(binding: Binding) -> None:
-    module = binding.layer.module
+def _unbind(module: nn.Module, binding: Binding) -> None:
     for name in filter(module.__dir__().__contains__, binding.layer.state_names):
         delattr(module, name)
-    forward = vars(module).get("forward")
-    if isinstance(forward, RuledForward) and binding in forward.bindings:
-        forward.bindings.remove(binding)
-        if not forward.bindings:
-            del vars(module)["forward"]
-            if forward.previous is not None:
-                vars(module)["forward"] = forward.previous
+    configure(module, rules=tuple(each for each in settings_of(module).rules if each is not binding))
 
 
 def remove_rules(model: nn.Module) -> None:
     """Take every rule off, as from a copy of a model, which has the rules but no handles."""
     for module in model.modules():
-        for binding in list(getattr(vars(module).get("forward"), "bindings", ())):
-            _unbind(binding)
+        for binding in settings_of(module).rules:
+            _unbind(module, binding)

@@ -1,13 +1,11 @@
 """Getting a module's ops to run under its rules, or else raising.
 
-Each module in a rule's reach gets a `forward` of its own, which notes that it is running. A mode sends the functional
-calls that a rule wants to our twins, and `core.apply` then asks here which op to run.
+The module's interceptor starts a `_Frame`. The routing mode then sends the calls that a rule wants to our twins, and
+`core.apply` asks the frame which op to run.
 """
 
 import contextlib
 import functools
-import inspect
-import threading
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,9 +13,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from torch_backprop.core import Function, application, modes, private, routing
+from torch_backprop.conversion.interceptor import Interceptor, configure, settings_of
+from torch_backprop.core import Function, private, replay, routing
 from torch_backprop.core.interrupts import with_attribute
 from torch_backprop.core.switch import Switch
 from torch_backprop.rules.base import Layer, Rule
@@ -41,6 +39,9 @@ class Use:
     def refusal(self, reason: str) -> RuleError:
         return RuleError(f"{type(self.rule).__name__} cannot take effect {reason}")
 
+    def refuse_to_be_traced(self) -> None:
+        raise self.refusal("under torch.export, torch.fx or torch.jit, which drop custom backward passes")
+
 
 @dataclass(eq=False)
 class Binding:
@@ -52,20 +53,28 @@ class Binding:
     is_picked: bool = False
     is_root: bool = False
 
+    @staticmethod
+    def run(module: nn.Module, wrapped: Any, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """`forward`, under all of the module's rules. `wrapped` tells one of its interceptors from another."""
+        outer: Any = routing.current.rules
+        if _suspension.is_on or (outer is not None and outer.module is module and outer.wrapped is not wrapped):
+            return forward(*args, **kwargs)
+        bindings = settings_of(module).rules
+        _refuse_tracers(bindings[0].use)
+        errors = {**(outer.errors if outer else {}), **{each.use: Error() for each in bindings if each.is_root}}
+        for binding in bindings:
+            binding.use.was_reached |= bool(binding.families)
+            if binding.is_picked:
+                forward = functools.partial(binding.use.rule.around, binding.layer.of(module), forward)
+        frame = _Frame(module, wrapped, bindings, errors)
+        output = with_attribute(routing.current, "rules", frame, routing.under_the_mode, forward, args, kwargs)
+        for binding in bindings:
+            if binding.is_root:
+                _finish(binding.use, errors[binding.use], output)
+        return output
 
-@dataclass
-class _Frame:
-    bindings: list[Binding]
-    errors: dict[Use, Error]
-    calls: Counter[Use] = field(default_factory=Counter)
 
-
-class _State(threading.local):
-    frame: _Frame | None = None
-    as_stock = False
-
-
-_state, _suspension = _State(), Switch()
+_suspension = Switch()
 
 
 def suspended() -> contextlib.AbstractContextManager[None]:
@@ -73,92 +82,61 @@ def suspended() -> contextlib.AbstractContextManager[None]:
     return _suspension.turned_on()
 
 
-def _replace(op: type[Function], args: tuple[Any, ...]) -> tuple[type[Function], tuple[Any, ...]]:
-    """Rules stack: to a later one, the earlier one's gradient is the op's own."""
-    frame, name = _state.frame, family(op.__name__)
-    for binding in () if frame is None or hasattr(op, "is_ruled") else frame.bindings:
-        if frame is not None and name in binding.families:
-            use = binding.use
-            op, args = (
-                ruled(op),
-                (*args, Site(use.rule, binding.layer, frame.calls[use], frame.errors.get(use), _state.as_stock)),
-            )
-            frame.calls[use] += 1
-            use.was_applied = True
-    return op, args
+@dataclass
+class _Frame:
+    """One call of one module."""
 
+    module: nn.Module
+    wrapped: Any
+    bindings: tuple[Binding, ...]
+    errors: dict[Use, Error]
+    calls: Counter[Use] = field(default_factory=Counter)
+    as_stock: bool = False
 
-class _Mode(TorchFunctionMode):
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, frame, name = kwargs or {}, _state.frame, family(getattr(function, "__name__", ""))
-        use = next((each.use for each in frame.bindings if name in each.families), None) if frame else None
-        if use is None or frame is None:
-            return function(*args, **kwargs)
-        if routing.rerun_would_miss(RuledForward.run.__code__):
+    def _uses(self, function: Any) -> list[Use]:
+        name = family(getattr(function, "__name__", ""))
+        return [each.use for each in self.bindings if name in each.families]
+
+    def want(self, function: Any) -> bool:
+        return (self.module.training or torch.is_grad_enabled()) and bool(self._uses(function))
+
+    def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        use = self._uses(function)[0]
+        if routing.rerun_would_miss(Binding.run.__code__):
             raise use.refusal(
                 f"on {function.__name__} inside a checkpointed function or a custom Function: checkpoint a module"
             )
-        before, twin = frame.calls[use], None if routing.is_ours(function) else routing.twin_for(function, args, kwargs)
-        as_stock = twin is not None and not routing.is_routing()
-        result = with_attribute(_state, "as_stock", as_stock, functools.partial(twin or function, *args, **kwargs))
+        before, twin = self.calls[use], function if routing.is_ours(function) else None
+        if twin is None and (twin := routing.twin_for(function, args, kwargs)) is None:
+            result = replay.call_stock(function, args, kwargs)
+        else:
+            as_stock = twin is not function and not routing.current.scope.takes(function)
+            result = with_attribute(self, "as_stock", as_stock, functools.partial(twin, *args, **kwargs))
         first = result[0] if isinstance(result, tuple) else result
         passed_on = isinstance(first, Tensor) and first.requires_grad and first.numel() and torch.is_grad_enabled()
-        if frame.calls[use] == before and passed_on and not (name == "dropout" and first is args[0]):
+        unchanged = family(function.__name__) == "dropout" and first is args[0]
+        if self.calls[use] == before and passed_on and not unchanged:
             raise use.refusal(f"on this call of {function.__name__}, which only PyTorch's own op can run")
         return result
 
+    def replace(self, op: type[Function], args: tuple[Any, ...]) -> tuple[type[Function], tuple[Any, ...]]:
+        """Rules stack: to a later one, the earlier one's gradient is the op's own."""
+        name = family(op.__name__)
+        for binding in () if hasattr(op, "is_ruled") else self.bindings:
+            if name in binding.families:
+                use, layer = binding.use, binding.layer.of(self.module)
+                site = Site(use.rule, layer, self.module, self.calls[use], self.errors.get(use), self.as_stock)
+                op, args = ruled(op), (*args, site)
+                self.calls[use] += 1
+                use.was_applied = True
+        return op, args
 
-class RuledForward:
-    """Stands as a module's `forward`. It is an attribute of the instance, so `convert` and `revert` keep it."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module, self.previous = module, vars(module).get("forward")
-        self.bindings: list[Binding] = []
-
-    def _plain(self) -> Callable[..., Any]:
-        return self.previous or type(self.module).forward.__get__(self.module)
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self._plain())
-
-    @property
-    def __code__(self) -> Any:  # torch.export reads it before it gets to our refusal
-        return self._plain().__code__
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # it runs uncompiled, and `fullgraph=True` raises
-            return torch.compiler.disable(self.run)(*args, **kwargs)
-        return self.run(*args, **kwargs)
-
-    def run(self, *args: Any, **kwargs: Any) -> Any:
-        forward, outer = self._plain(), _state.frame
-        if _suspension.is_on:
-            return forward(*args, **kwargs)
-        self._refuse_tracers(args, kwargs)
-        errors = {**(outer.errors if outer else {}), **{each.use: Error() for each in self.bindings if each.is_root}}
-        for binding in self.bindings:
-            binding.use.was_reached |= bool(binding.families)
-            if binding.is_picked:
-                forward = functools.partial(binding.use.rule.around, binding.layer, forward)
-        call = functools.partial(forward, *args, **kwargs)
-        if outer is None:
-            call = functools.partial(with_attribute, application.current, "replace", _replace, call)
-            call = functools.partial(modes.under, _Mode(), call, (), {})
-        output = with_attribute(_state, "frame", _Frame(self.bindings, errors), call)
-        for binding in self.bindings:
-            if binding.is_root:
-                _finish(binding.use, errors[binding.use], output)
-        return output
-
-    def _refuse_tracers(self, args: Any, kwargs: Any) -> None:
-        if private.transforms_active():
-            raise self.bindings[0].use.refusal("under torch.func or forward-mode differentiation")
-        proxies = any(isinstance(arg, torch.fx.Proxy) for arg in (*args, *kwargs.values()))
-        if proxies or torch.compiler.is_compiling() or private.recording_a_graph():
-            raise self.bindings[0].use.refusal(
-                "under torch.export, torch.fx or torch.jit, which drop custom backward passes"
-            )
+def _refuse_tracers(use: Use) -> None:
+    if private.transforms_active():
+        raise use.refusal("under torch.func or forward-mode differentiation")
+    if private.module_is_traced() or private.recording_a_graph():
+        use.refuse_to_be_traced()
 
 
 def _finish(use: Use, error: Error, output: Any) -> None:
@@ -170,3 +148,15 @@ def _finish(use: Use, error: Error, output: Any) -> None:
         if len(outputs) > 1:
             raise use.refusal(f"on a model with {len(outputs)} outputs: apply it to the part that gives one")
         outputs[0].register_hook(functools.partial(setattr, error, "value"))
+
+
+class RuledForward(Interceptor):
+    """What the pickles of release 0.1 hold as the `forward` of a module with rules."""
+
+    def __new__(cls) -> "RuledForward":
+        return functools.partial.__new__(cls, print)  # a placeholder, until the state arrives
+
+    def __setstate__(self, state: Any) -> None:
+        like = Interceptor(state["module"], state["previous"])
+        super().__setstate__((like.func, like.args, None, None))  # type: ignore[misc]
+        configure(state["module"], rules=tuple(state["bindings"]))

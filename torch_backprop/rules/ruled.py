@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from torch_backprop.core import Context, Function, paths
 from torch_backprop.core.variants import subclass
@@ -21,6 +21,7 @@ class Error:
 class Site(NamedTuple):
     rule: Rule
     layer: Layer
+    module: nn.Module  # the graph keeps it, for the rule's state
     number: int
     error: Error | None
     as_stock: bool  # kernels round differently, and a stock model's values must stay the same
