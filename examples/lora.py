@@ -56,18 +56,18 @@ def fine_tune(converted: bool, folder: str) -> list[float]:
 
 with tempfile.TemporaryDirectory() as folder:
     stock_losses, our_losses = fine_tune(False, folder), fine_tune(True, folder)
-    model = PeftModel.from_pretrained(pretrained(), folder).eval()  # what the converted model learnt
+    stock_model, our_model = (PeftModel.from_pretrained(pretrained(), folder).eval() for _ in range(2))
+    tb.convert(our_model)  # both have the weights that the converted model learnt
 
 gap = max(abs(ours - stock) for ours, stock in zip(our_losses, stock_losses, strict=True))
 print(f"The loss fell from {our_losses[0]:.4f} to {our_losses[-1]:.4f}, never more than {gap:.1e} from PyTorch's.")
 
 prompt, speeds = torch.tensor([chat(7, answered=False)["input_ids"]]), []
-for _ in range(9):
+for _ in range(15):
     seconds = []
-    for change in (tb.revert, tb.convert):
-        change(model)
+    for model in (stock_model, our_model):
         start = time.perf_counter()
-        reply = model.generate(prompt, min_new_tokens=24, max_new_tokens=24, do_sample=False)
+        reply = model.generate(prompt, min_new_tokens=16, max_new_tokens=16, do_sample=False)
         seconds.append(time.perf_counter() - start)
     speeds.append(seconds[0] / seconds[1])
 print(tokenizer.decode(reply[0, prompt.shape[1] :], skip_special_tokens=True))

@@ -9,10 +9,10 @@ from torch_backprop.core import paths, private, routing
 from torch_backprop.core.twins import TWINS
 from torch_backprop.nn import functional as ours
 
-_LARGE = 1 << 16  # elements of a layer's input
+LARGE = 1 << 16  # elements of a layer's input
 
 # Where a kernel beats PyTorch's forward pass on large contiguous inputs. Winograd's does in any layout.
-_FASTER = (nn.Linear, nn.ConvTranspose2d, nn.MaxPool2d, nn.AvgPool2d, nn.Upsample)
+FASTER = (nn.Conv2d, nn.Linear, nn.ConvTranspose2d, nn.MaxPool2d, nn.AvgPool2d, nn.Upsample)
 
 # A pass without gradients may be repeated with them, from the same seed, and must then draw the same masks.
 _RANDOM: frozenset[Any] = frozenset(
@@ -24,19 +24,8 @@ _RANDOM: frozenset[Any] = frozenset(
 )
 
 
-def is_idle(module: nn.Module, args: Any) -> bool:
-    """A quick answer, for the many small calls of decoding, that `narrowed` would route nothing."""
-    return not (
-        module.training
-        or private.function_mode_count()
-        or private.jit_tracing()
-        or (args and type(args[0]) is Tensor and args[0].numel() >= _LARGE)
-        or private.inside_function_forward() != torch.is_inference_mode_enabled()
-        or paths.policy_as_set()
-    )
-
-
 def narrowed(scope: routing.Scope, module: nn.Module, args: Any) -> routing.Scope:
+    """The part of the scope that is worth routing."""
     is_rerun_later = private.inside_function_forward() and not torch.is_inference_mode_enabled()  # as by a checkpoint
     if is_rerun_later or paths.kernel_policy() != "auto" or (args and _kernel_wins(module, args[0])):
         return scope
@@ -44,8 +33,8 @@ def narrowed(scope: routing.Scope, module: nn.Module, args: Any) -> routing.Scop
 
 
 def _kernel_wins(module: nn.Module, x: Any) -> bool:
-    if not (type(x) is Tensor and x.is_cpu and x.numel() >= _LARGE):
+    if not (type(x) is Tensor and x.is_cpu and x.numel() >= LARGE):
         return False
     if isinstance(module, nn.Conv2d):
         return module.stride == module.dilation == (1, 1) and module.groups == 1 and min(module.kernel_size) > 1
-    return isinstance(module, _FASTER) and x.layout is torch.strided and x.is_contiguous()
+    return isinstance(module, FASTER) and x.layout is torch.strided and x.is_contiguous()

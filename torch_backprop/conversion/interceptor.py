@@ -15,11 +15,15 @@ from types import FrameType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from torch_backprop.conversion import inference
+from torch_backprop.conversion.inference import LARGE
 from torch_backprop.core import ledger, private, routing
+from torch_backprop.core.paths import policy_as_set
+from torch_backprop.core.private import compiler_callback, function_mode_count, jit_tracing
 from torch_backprop.core.twin_modules import may_take_fast_path
 
 
@@ -63,23 +67,41 @@ def install(module: Module, previous: Callable[..., Any] | None = None) -> None:
     vars(module)["forward"] = interceptor
 
 
-def _getter(module: Module) -> Callable[[], Any]:
-    """A weak reference. A strong one would make a cycle, which only the garbage collector could free.
+def _entrance(module: Module, previous: Callable[..., Any] | None) -> Any:
+    """What runs in place of `forward`.
 
-    A program may keep `model.forward` and drop the model. Its attributes then pass to a stand-in.
+    It refers to the module weakly, because only the garbage collector could free a cycle. A program may keep
+    `model.forward` and drop the model, whose attributes then pass to a stand-in.
     """
     kind, attributes, stand_ins = type(module), vars(module), list[Module]()
-    reference = weakref.ref(module, lambda _: _let_go(attributes))
+    reference, has_kernel = weakref.ref(module, lambda _: _let_go(attributes)), isinstance(module, inference.FASTER)
 
-    def get() -> Any:
+    def owner() -> Module:
         module = reference()
         if module is None and not stand_ins:
             stand_ins.append(object.__new__(kind))
             vars(stand_ins[0]).update(attributes)
         return stand_ins[0] if module is None else module
 
-    private.never_compile_alone(get.__code__)
-    return get
+    def entrance(*args: Any, **kwargs: Any) -> Any:
+        module = reference()
+        if (  # Decoding makes a thousand small calls for each token, which leaves no time to call a helper.
+            is_grad_enabled()
+            or module is None
+            or module.training
+            or is_dynamo_compiling()
+            or compiler_callback() is not None
+            or function_mode_count()
+            or policy_as_set()
+            or module.__dict__.get(_SETTINGS, _STOCK).rules
+            or (has_kernel and args and type(args[0]) is Tensor and (jit_tracing() or args[0].numel() >= LARGE))
+        ):
+            return _run(owner() if module is None else module, previous, args, kwargs)
+        return type(module).forward(module, *args, **kwargs) if previous is None else previous(*args, **kwargs)
+
+    vars(entrance).update(owner=owner, previous=previous)
+    private.never_compile_alone(entrance.__code__)
+    return entrance
 
 
 def _let_go(attributes: dict[str, Any]) -> None:
@@ -88,19 +110,19 @@ def _let_go(attributes: dict[str, Any]) -> None:
 
 
 class Interceptor(functools.partial[Any]):
-    """As a partial of plain functions, it lets torch.compile share one graph among the modules of a kind."""
+    """As a partial of a plain function, it lets torch.compile share one graph among the modules of a kind."""
 
     def __new__(cls, module: Module, previous: Callable[..., Any] | None) -> Interceptor:
-        return super().__new__(cls, _call, _getter(module), previous)
+        return super().__new__(cls, _entrance(module, previous))
 
     @property
     def previous(self) -> Callable[..., Any] | None:
         """The instance's own `forward`, if it had one."""
-        return self.args[1]
+        return vars(self.func)["previous"]
 
     @property
     def __self__(self) -> Module:
-        return self.args[0]()
+        return vars(self.func)["owner"]()
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -134,14 +156,10 @@ class Interceptor(functools.partial[Any]):
         return Interceptor, (self.__self__, self.previous)
 
 
-def _call(module: Callable[[], Module], previous: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
-    return _run(module(), previous, args, kwargs)
-
-
 def _run(module: Module, previous: Callable[..., Any] | None, args: Any, kwargs: dict[str, Any]) -> Any:
     forward, given = (type(module).forward, (module, *args)) if previous is None else (previous, args)
     settings = module.__dict__.get(_SETTINGS, _STOCK)
-    if is_dynamo_compiling() or private.compiler_callback() is not None:
+    if is_dynamo_compiling() or compiler_callback() is not None:
         if settings.rules:  # it runs uncompiled, and `fullgraph=True` raises
             return torch.compiler.disable(_run)(module, previous, args, kwargs)
         if not is_dynamo_compiling() and _compiler_would_miss(forward):
@@ -153,8 +171,6 @@ def _run(module: Module, previous: Callable[..., Any] | None, args: Any, kwargs:
             return _converted(module, settings.scope, forward, (module, *args) if previous is None else args, kwargs)
 
         return settings.rules[0].run(module, forward, converted, args, kwargs)
-    if not torch.is_grad_enabled() and inference.is_idle(module, args):
-        return forward(*given, **kwargs)
     return _converted(module, settings.scope, forward, given, kwargs)
 
 
@@ -166,11 +182,11 @@ def _converted(module: Module, scope: routing.Scope | None, forward: Any, args: 
     is_watched = ledger.current.watch is not None and (routing.is_innermost() or routing.is_routing())
     if not is_watched and (private.module_is_traced() or private.recording_a_graph()):
         return forward(*args, **kwargs)
-    if not torch.is_grad_enabled():
+    if not is_grad_enabled():
         scope = inference.narrowed(scope, module, args[1:] if args and args[0] is module else args)
     if not (scope.on or routing.is_routing()):
         return forward(*args, **kwargs)
-    if is_watched or not (scope.on and torch.is_grad_enabled()) or _is_one_layer(module, forward):
+    if is_watched or not (scope.on and is_grad_enabled()) or _is_one_layer(module, forward):
         return routing.enter(scope, forward, args, kwargs)
     return routing.enter_watched(scope, forward, args, kwargs)
 
@@ -197,7 +213,7 @@ def _compiled(forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) ->
 
 
 # All modules share these frames, so torch.compile would soon reach its limit of versions for them.
-for _function in (_call, _run, _compiler_would_miss, _is_pytorchs):
+for _function in (_run, _compiler_would_miss, _is_pytorchs):
     private.never_compile_alone(_function.__code__)
 
 

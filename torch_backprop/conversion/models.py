@@ -29,7 +29,7 @@ def convert(model: M, exclude: Selectors = None) -> M:
             stems.add(routing.stem(selector.__name__))
         elif not found:
             raise ValueError(f"exclude={selector!r} matches nothing in the model")
-    for module in filter(_has_python_forward, model.modules()):
+    for module in filter(_has_calls_to_route, model.modules()):
         is_layer = is_library_class(type(module)) and not private.has_children(module)  # a Conv1d is no Conv2d
         scope = routing.Scope(excluded=frozenset(() if is_layer else stems))
         configure(module, scope=routing.NOTHING if module in alone else scope)
@@ -58,8 +58,8 @@ def _check(model: object) -> None:
         raise TypeError(f"expected a torch.nn.Module, not {model!r:.80}")
 
 
-def _has_python_forward(module: Module) -> bool:
-    """Compiled and traced modules run code of their own, and a container such as ModuleList has none."""
+def _has_calls_to_route(module: Module) -> bool:
+    """Compiled and traced modules run code of their own, and a ModuleList or an Identity makes no call."""
     if isinstance(module, (torch.jit.ScriptModule, torch.fx.GraphModule)) or private.is_compiled_wrapper(module):
         return False
-    return type(module).forward is not Module.forward or "forward" in vars(module)
+    return type(module).forward not in (Module.forward, torch.nn.Identity.forward) or "forward" in vars(module)
