@@ -72,7 +72,8 @@ def test_a_converted_model_looks_like_the_original():
     assert [type(each) for each in model.modules()] == [Net, nn.Linear, nn.Linear]
     assert vars(tb.revert(tb.convert(Net()))).keys() == vars(Net()).keys()
     assert repr(model) == repr(Net())
-    assert inspect.signature(model.forward) == inspect.signature(Net().forward)
+    for look in (inspect.signature, inspect.getfullargspec, inspect.getsource, inspect.getdoc, inspect.ismethod):
+        assert look(model.forward) == look(Net().forward)
     assert "ReLU" in names(model.forward(torch.randn(3, 6), scale=1.0))
 
 
@@ -228,7 +229,11 @@ def test_inference_steps_aside_unless_a_kernel_wins(context):
 
 
 def test_a_pass_without_gradients_draws_the_masks_of_one_with_them():
-    model = tb.convert(nn.Sequential(Noisy(), nn.TransformerEncoderLayer(8, 2, 8, 0.5), nn.GRU(8, 8, 2, dropout=0.5)))
+    def attend(m, x):
+        return F.scaled_dot_product_attention(x, x, checkpoint(m.noisy, x, use_reentrant=False), dropout_p=0.5)
+
+    layers = Call(attend, noisy=Noisy()), nn.TransformerEncoderLayer(8, 2, 8, 0.5), nn.GRU(8, 8, 2, dropout=0.5)
+    model = tb.convert(nn.Sequential(*layers))
     x, ys = torch.randn(5, 3, 8), []
     for gradients in (False, True):
         torch.manual_seed(1)

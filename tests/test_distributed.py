@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import torch_backprop as tb
-from tests.helpers import assert_all_near, kernels, python, watch_backward
+from tests.helpers import assert_all_near, kernels, our_nodes, python, watch_backward
 from torch_backprop.core import saving
 from torch_backprop.training import Split, build_model, load, ranks
 from torch_backprop.training.cli import main
@@ -53,6 +53,22 @@ def check_fsdp(convert_first):
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
+    y = tb.revert(model)(x)
+    assert not our_nodes(y)
+    assert_all_near([y], [want(x)])
+
+
+def check_ddp(convert_first):
+    want, x = blocks(), torch.randn(64, 16)
+    wrap = nn.parallel.DistributedDataParallel
+    model = wrap(tb.convert(blocks())) if convert_first else tb.convert(wrap(blocks()))
+    want(x).square().mean().backward()
+    for count in (3, 0):
+        ran = watch_backward(y := model(ranks.share(x)))
+        y.square().mean().backward()
+        assert ran.count("LinearFunction") == count
+        assert_all_near(*([each.grad for each in side.parameters()] for side in (model, want)))
+        tb.revert(model).zero_grad()
 
 
 def as_a_rank():
@@ -62,8 +78,9 @@ def as_a_rank():
         assert dist.get_world_size() == 2
         assert_all_near(one_step_and_scores(), alone)
         with kernels("always"):
-            check_fsdp(convert_first=True)
-            check_fsdp(convert_first=False)
+            for convert_first in (True, False):
+                check_fsdp(convert_first)
+                check_ddp(convert_first)
         main(["train", "--model", "cnn", "--epochs", "2", "--device", "cpu"])
         main(["train", "--rule", "node-perturbation", "--epochs", "1", "--device", "cpu"])
         main(["train", "--resume", "runs/digits-1", "--device", "cpu"])

@@ -19,6 +19,7 @@ from opacus.validators import ModuleValidator
 from torch import nn
 from torch.ao import quantization
 from torch.nn.utils import prune
+from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
 
 import torch_backprop as tb
 from tests.helpers import Call, assert_all_near, assert_near, our_nodes, run
@@ -173,6 +174,13 @@ def test_opacus_gives_the_same_per_sample_gradients(order):
     losses = [model(images()).square().mean() for model in models]
     assert "Conv" in names(losses[0])
     torch.autograd.backward(losses)
+    assert_all_near(*([each.grad_sample for each in model.parameters()] for model in models))
+
+
+def test_pytorchs_own_per_sample_gradients():
+    models = tb.convert(cnn()), cnn()
+    for model in models:
+        call_for_per_sample_grads(model)(images()).sum().backward()
     assert_all_near(*([each.grad_sample for each in model.parameters()] for model in models))
 
 

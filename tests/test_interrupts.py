@@ -16,7 +16,7 @@ from torch_backprop.core import ledger, paths, private, recycling, routing
 from torch_backprop.kernels import recording
 
 WHERE = ("interrupts.py", "modes.py", "saving.py", "routing.py", "overrides.py", "contextlib.py", "interception.py")
-WHERE += ("interceptor.py",)
+WHERE += ("running.py",)
 
 
 def thread_state():

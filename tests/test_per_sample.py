@@ -8,7 +8,7 @@ from torch import nn
 
 import torch_backprop as tb
 from tests.helpers import Call, assert_near
-from torch_backprop.conversion.interceptor import settings_of
+from torch_backprop.conversion.running import settings_of
 from torch_backprop.rules import sample_formulas
 
 

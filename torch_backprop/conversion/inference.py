@@ -3,25 +3,32 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torch_backprop.core import paths, private, routing
-from torch_backprop.core.twins import TWINS
-from torch_backprop.nn import functional as ours
 
 LARGE = 1 << 16  # elements of a layer's input
 
 # Where a kernel beats PyTorch's forward pass on large contiguous inputs. Winograd's does in any layout.
 FASTER = (nn.Conv2d, nn.Linear, nn.ConvTranspose2d, nn.MaxPool2d, nn.AvgPool2d, nn.Upsample)
 
-# A pass without gradients may be repeated with them, from the same seed, and must then draw the same masks.
-_RANDOM: frozenset[Any] = frozenset(
+_RANDOM = frozenset(
     (
-        *(ours.dropout, ours.dropout1d, ours.dropout2d, ours.dropout3d, ours.rrelu),
-        *(ours.scaled_dot_product_attention, ours.multi_head_attention_forward),
-        *(TWINS[stock] for stock in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)),
+        *(F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.rrelu, F.multi_head_attention_forward),
+        *(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu),
     )
 )
+
+
+def _may_draw(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """In train mode a pass may be repeated with gradients, from the same seed, and must then draw the same masks."""
+    if function is F.scaled_dot_product_attention:
+        return bool(args[4] if len(args) > 4 else kwargs.get("dropout_p"))
+    return function in _RANDOM
+
+
+ONLY_RANDOM = routing.Scope(only=_may_draw)
 
 
 def narrowed(scope: routing.Scope, module: nn.Module, args: Any) -> routing.Scope:
@@ -29,7 +36,7 @@ def narrowed(scope: routing.Scope, module: nn.Module, args: Any) -> routing.Scop
     is_rerun_later = private.inside_function_forward() and not torch.is_inference_mode_enabled()  # as by a checkpoint
     if is_rerun_later or paths.kernel_policy() != "auto" or (args and _kernel_wins(module, args[0])):
         return scope
-    return scope._replace(only=_RANDOM) if module.training and scope.on else routing.NOTHING
+    return scope._replace(only=_may_draw) if module.training and scope.on else routing.NOTHING
 
 
 def _kernel_wins(module: nn.Module, x: Any) -> bool:

@@ -11,32 +11,22 @@ import inspect
 import sys
 import weakref
 from collections.abc import Callable
-from types import FrameType, FunctionType, MethodType
-from typing import Any, NamedTuple
+from types import FunctionType, MethodType
+from typing import Any
 
-import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from torch_backprop.conversion import inference
-from torch_backprop.conversion.inference import LARGE
-from torch_backprop.core import ledger, private, routing
+from torch_backprop.conversion.inference import LARGE, ONLY_RANDOM
+from torch_backprop.conversion.running import SETTINGS, STOCK, run, settings_of
+from torch_backprop.core import private, routing
 from torch_backprop.core.paths import policy_as_set
 from torch_backprop.core.private import compiler_callback, function_mode_count, jit_tracing
-from torch_backprop.core.twin_modules import may_take_fast_path
 
-
-class Settings(NamedTuple):
-    scope: routing.Scope | None = None  # None unless it is converted or excluded
-    rules: tuple[Any, ...] = ()  # each is a `rules.interception.Binding`
-
-
-_SETTINGS, _STOCK, _SCRIPT_HOOK = "_torch_backprop", Settings(), "__prepare_scriptable__"
-
-
-def settings_of(module: Module) -> Settings:
-    return vars(module).get(_SETTINGS, _STOCK)
+_SCRIPT_HOOK = "__prepare_scriptable__"
+_WITHIN_TRAIN_MODE = ONLY_RANDOM, routing.EVERYTHING
 
 
 def configure(module: Module, **changes: Any) -> None:
@@ -47,12 +37,12 @@ def configure(module: Module, **changes: Any) -> None:
         attributes.pop(_SCRIPT_HOOK, None)
     if settings.rules:
         attributes[_SCRIPT_HOOK] = settings.rules[0].use.refuse_to_be_traced
-    if settings != _STOCK:
-        attributes[_SETTINGS] = settings
+    if settings != STOCK:
+        attributes[SETTINGS] = settings
         if not (isinstance(forward, Interceptor) and forward.__self__ is module):
             install(module, forward)
         return
-    for name in (_SETTINGS, *_COPIERS):
+    for name in (SETTINGS, *_COPIERS):
         attributes.pop(name, None)
     while isinstance(forward, Interceptor):
         forward = attributes.pop("forward").previous
@@ -85,19 +75,21 @@ def _entrance(module: Module, previous: Callable[..., Any] | None) -> Any:
 
     def entrance(*args: Any, **kwargs: Any) -> Any:
         module = reference()
-        if (  # Decoding makes a thousand small calls for each token, which leaves no time to call a helper.
+        settings = STOCK if module is None else module.__dict__.get(SETTINGS, STOCK)
+        if not (  # Decoding makes a thousand small calls for each token, which leaves no time to call a helper.
             is_grad_enabled()
             or module is None
-            or module.training
+            or settings.rules
             or is_dynamo_compiling()
             or compiler_callback() is not None
-            or function_mode_count()
             or policy_as_set()
-            or module.__dict__.get(_SETTINGS, _STOCK).rules
             or (has_kernel and args and type(args[0]) is Tensor and (jit_tracing() or args[0].numel() >= LARGE))
         ):
-            return _run(owner() if module is None else module, previous, args, kwargs)
-        return type(module).forward(module, *args, **kwargs) if previous is None else previous(*args, **kwargs)
+            if not (module.training or function_mode_count()):
+                return type(module).forward(module, *args, **kwargs) if previous is None else previous(*args, **kwargs)
+            if module.training and previous is None and (routing.current.scope, settings.scope) == _WITHIN_TRAIN_MODE:
+                return routing.enter(ONLY_RANDOM, type(module).forward, (module, *args), kwargs)
+        return run(owner() if module is None else module, previous, args, kwargs)
 
     vars(entrance).update(owner=owner, previous=previous)
     private.never_compile_alone(entrance.__code__)
@@ -113,7 +105,9 @@ class Interceptor(functools.partial[Any]):
     """As a partial of a plain function, it lets torch.compile share one graph among the modules of a kind."""
 
     def __new__(cls, module: Module, previous: Callable[..., Any] | None) -> Interceptor:
-        return super().__new__(cls, _entrance(module, previous))
+        self = super().__new__(cls, _entrance(module, previous))
+        self.__doc__ = (type(module).forward if previous is None else previous).__doc__
+        return self
 
     @property
     def previous(self) -> Callable[..., Any] | None:
@@ -135,16 +129,17 @@ class Interceptor(functools.partial[Any]):
         previous = self.previous
 
         def forward(module: Module, /, *args: Any, **kwargs: Any) -> Any:
-            return _run(module, previous, args, kwargs)
+            return run(module, previous, args, kwargs)
 
-        vars(forward).update(__signature__=inspect.signature(getattr(self.__wrapped__, "__func__", forward)))
+        signature = inspect.signature(self.__wrapped__)
+        first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+        vars(forward).update(__signature__=signature.replace(parameters=[first, *signature.parameters.values()]))
         return forward
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """TorchScript needs `inspect.getfile`, which takes only a method. torch.compile must not take it for one."""
-        asking = sys._getframe(1).f_back
-        return MethodType if asking is not None and asking.f_code.co_name == "getfile" else type(self)
+        """`inspect` takes it for a method, which TorchScript needs. torch.compile must not."""
+        return MethodType if sys._getframe(1).f_globals is vars(inspect) else type(self)
 
     def __getattr__(self, name: str) -> Any:
         """TorchScript and torch.export read the method's name, code and globals."""
@@ -154,67 +149,6 @@ class Interceptor(functools.partial[Any]):
 
     def __reduce__(self) -> Any:
         return Interceptor, (self.__self__, self.previous)
-
-
-def _run(module: Module, previous: Callable[..., Any] | None, args: Any, kwargs: dict[str, Any]) -> Any:
-    forward, given = (type(module).forward, (module, *args)) if previous is None else (previous, args)
-    settings = module.__dict__.get(_SETTINGS, _STOCK)
-    if is_dynamo_compiling() or compiler_callback() is not None:
-        if settings.rules:  # it runs uncompiled, and `fullgraph=True` raises
-            return torch.compiler.disable(_run)(module, previous, args, kwargs)
-        if not is_dynamo_compiling() and _compiler_would_miss(forward):
-            return _compiled(forward, given, kwargs)
-        return forward(*given, **kwargs)
-    if settings.rules:
-
-        def converted(*args: Any, **kwargs: Any) -> Any:
-            return _converted(module, settings.scope, forward, (module, *args) if previous is None else args, kwargs)
-
-        return settings.rules[0].run(module, forward, converted, args, kwargs)
-    return _converted(module, settings.scope, forward, given, kwargs)
-
-
-def _converted(module: Module, scope: routing.Scope | None, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if scope is None:
-        return forward(*args, **kwargs)
-    if not module.training and may_take_fast_path(module, args, kwargs):
-        return routing.unrouted(forward, *args, **kwargs)
-    is_watched = ledger.current.watch is not None and (routing.is_innermost() or routing.is_routing())
-    if not is_watched and (private.module_is_traced() or private.recording_a_graph()):
-        return forward(*args, **kwargs)
-    if not is_grad_enabled():
-        scope = inference.narrowed(scope, module, args[1:] if args and args[0] is module else args)
-    if not (scope.on or routing.is_routing()):
-        return forward(*args, **kwargs)
-    if is_watched or not (scope.on and is_grad_enabled()) or _is_one_layer(module, forward):
-        return routing.enter(scope, forward, args, kwargs)
-    return routing.enter_watched(scope, forward, args, kwargs)
-
-
-def _is_one_layer(module: Module, forward: Any) -> bool:
-    """It has no writes to watch for. As a pass of its own, it could not share recipes with the next layer."""
-    return _is_pytorchs(forward) and not private.has_children(module)
-
-
-def _is_pytorchs(forward: Any) -> bool:
-    return type(forward) is FunctionType and forward.__module__.startswith("torch.nn.")
-
-
-def _compiler_would_miss(forward: Any) -> bool:
-    """torch.compile starts at no frame of `torch.nn`. It adds one of its own, but only for a true method."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_globals.get("__name__") in (__name__, Module.__module__):
-        frame = frame.f_back
-    return frame is not None and frame.f_globals.get("__name__") == private.COMPILER_ENTRANCE and _is_pytorchs(forward)
-
-
-def _compiled(forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    return forward(*args, **kwargs)
-
-
-# All modules share these frames, so torch.compile would soon reach its limit of versions for them.
-for _function in (_run, _compiler_would_miss, _is_pytorchs):
-    private.never_compile_alone(_function.__code__)
 
 
 # A shallow copy and a DataParallel replica take the module's attributes as they are, so each needs a new interceptor.
@@ -233,7 +167,7 @@ def _reduced(interceptor: Interceptor, protocol: int) -> Any:
     ours = {*_COPIERS, *["forward"] * (vars(module).get("forward") is interceptor and interceptor.previous is None)}
 
     def without_ours(state: Any) -> Any:
-        is_attributes = isinstance(state, dict) and _SETTINGS in state
+        is_attributes = isinstance(state, dict) and SETTINGS in state
         return {name: value for name, value in state.items() if name not in ours} if is_attributes else state
 
     reduction: Any = type(module).__reduce_ex__(module, max(protocol, 2))

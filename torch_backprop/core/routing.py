@@ -78,10 +78,10 @@ class Scope(NamedTuple):
 
     on: bool = True
     excluded: frozenset[str] = frozenset()  # by stem
-    only: frozenset[Callable[..., Any]] | None = None  # twins
+    only: Callable[[Any, Any, dict[str, Any]], bool] | None = None
 
-    def takes(self, function: Any) -> bool:
-        wanted = self.on and (self.only is None or _ROUTES[function].twin in self.only)
+    def takes(self, function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+        wanted = self.on and (self.only is None or self.only(function, args, kwargs))
         return wanted and not (self.excluded and stem(function.__name__) in self.excluded)
 
 
@@ -110,12 +110,12 @@ current = _Current()
 class _Routing(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             return function(*args, **kwargs)
         scope, rules = current.scope, current.rules
         if rules is not None and rules.want(function):
             return rules.call(function, args, kwargs)
-        if function in _ROUTES and (scope == EVERYTHING or scope.takes(function)):
+        if function in _ROUTES and (scope == EVERYTHING or scope.takes(function, args, kwargs)):
             twin = twin_for(function, args, kwargs)
             if twin is not None and not rerun_would_miss(enter.__code__):
                 return twin(*args, **kwargs)

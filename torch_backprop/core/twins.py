@@ -125,10 +125,10 @@ def _ordinary(value: Any) -> bool:
     """Sparse, nested, complex and subclassed tensors have rules of their own, which PyTorch knows."""
     if not isinstance(value, Tensor):
         return not isinstance(value, torch.fx.Proxy)
-    if value.layout is not torch.strided or value.is_nested or value.is_complex():
-        return False
     kind = type(value)
-    return kind is Tensor or kind is torch.nn.Parameter or not _foreign(kind)
+    if kind is not Tensor and kind is not torch.nn.Parameter and _foreign(kind):
+        return False
+    return value.layout is torch.strided and not (value.is_nested or value.is_complex())
 
 
 def _foreign(kind: type[Tensor]) -> bool:

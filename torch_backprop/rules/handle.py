@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_backprop.conversion.interceptor import configure, settings_of
+from torch_backprop.conversion.interceptor import configure
+from torch_backprop.conversion.running import settings_of
 from torch_backprop.conversion.selectors import Selectors, is_library_class, listed, selected
 from torch_backprop.rules.base import Layer, Rule
 from torch_backprop.rules.families import family_of, has_function

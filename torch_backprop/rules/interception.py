@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_backprop.conversion.interceptor import Interceptor, configure, settings_of
+from torch_backprop.conversion.interceptor import Interceptor, configure
+from torch_backprop.conversion.running import settings_of
 from torch_backprop.core import Function, private, replay, routing
 from torch_backprop.core.interrupts import with_attribute
 from torch_backprop.core.switch import Switch
@@ -110,7 +111,7 @@ class _Frame:
         if twin is None and (twin := routing.twin_for(function, args, kwargs)) is None:
             result = replay.call_stock(function, args, kwargs)
         else:
-            as_stock = twin is not function and not routing.current.scope.takes(function)
+            as_stock = twin is not function and not routing.current.scope.takes(function, args, kwargs)
             result = with_attribute(self, "as_stock", as_stock, functools.partial(twin, *args, **kwargs))
         first = result[0] if isinstance(result, tuple) else result
         passed_on = isinstance(first, Tensor) and first.requires_grad and first.numel() and torch.is_grad_enabled()
