@@ -374,6 +374,15 @@ def test_attention_lays_its_output_out_as_stock_does(order, key_heads, policy):
     assert got.stride() == want.stride()
 
 
+def test_a_norms_formula_sums_a_constant_gradient_accurately():
+    x = torch.randn(1024, 8, 16, requires_grad=True)
+    with kernels("never"):
+        tb.nn.functional.batch_norm(x, None, None, torch.rand(8), None, True).backward(
+            torch.tensor(0.7313).expand_as(x)
+        )
+    assert x.grad.abs().max() < 1e-6
+
+
 def test_a_saturated_tanh_keeps_its_last_bit(always):
     x = torch.linspace(3, 10, 4096)
     assert (tb.nn.functional.tanh(x) - x.double().tanh()).abs().max() <= 2**-25 * 1.1

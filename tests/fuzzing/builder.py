@@ -114,7 +114,8 @@ class Builder:
     def writable(self):
         """A value that autograd will usually let the program write to."""
         x = self.values[-1]
-        if x.startswith("w") or self.chance(2):
+        refused = self.interface == "twins" and re.search("entropy|kl_div", "".join(self.forward))  # see the manual
+        if x.startswith("w") or self.chance(2) or refused:
             return self.let(self.one_of(self.routed("torch.add", x, 1), self.routed("torch.mul", x, 2), f"{x}.clone()"))
         return x
 

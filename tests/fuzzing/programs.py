@@ -88,8 +88,10 @@ def layer(b):
         }[kind]
     how, mode = b.one_of("convert", "twin", "convert", "exclude"), ".eval()" * b.chance(4)
     name = b.prepare(f"layer({b.seed()}, nn.{module}{mode}, {b[x].dtype}, {how!r})")
-    name = f"torch.no_grad()({name})" if b.chance(6) else name
-    return b.let(f"{name}({', '.join([x] * (3 if kind == 'attention' else 1))})")
+    arguments = ", ".join([x] * (3 if kind == "attention" else 1))
+    if b.chance(6):  # PyTorch refuses an edit to a view that was made without gradients
+        return b.let(f"torch.no_grad()({name})({arguments}){'[0]' * (kind in ('attention', 'recurrent'))}.clone()")
+    return b.let(f"{name}({arguments})")
 
 
 def checkpointed(b):

@@ -59,7 +59,7 @@ def in_slices(function: Callable[..., Any], reduction: Any, out: Tensor | None, 
         cut = functools.partial(_slice, dim, start, min(step, x.shape[dim] - start))
         pieces = as_tuple(_evaluated(function, *map(cut, args)))
         if reduction:
-            pieces = tuple([each.sum(reduction[0], keepdim=True) for each in pieces])
+            pieces = tuple([_sum(each, reduction[0], True) for each in pieces])
             shape = [1 if each in reduction[0] else size for each, size in enumerate(x.shape)]
             results = results or [each.new_zeros(shape) for each in pieces]
         elif results is None:
@@ -96,6 +96,15 @@ def _finished(result: Tensor, dtype: torch.dtype, out: Tensor | None) -> Any:
     return result if result.dtype is dtype else result.to(dtype)
 
 
+def _sum(x: Tensor, dims: tuple[int, ...], keepdim: bool) -> Tensor:
+    """PyTorch sums pairwise only along its inner loop, so dimensions that lie apart take one pass each."""
+    if not (x.is_cpu and paths.eager()) or len(dims) == max(dims) - min(dims) + 1:
+        return x.sum(dims, keepdim=keepdim)
+    first, *others = sorted(dims)
+    total = x.sum(others, keepdim=True).sum(first, keepdim=True)
+    return total if keepdim else total.squeeze(dims)
+
+
 def _summed(result: Tensor, dims: tuple[int, ...], keepdim: bool, divisor: int) -> Tensor:
-    total = result.sum(dims, keepdim=keepdim) if dims else result
+    total = _sum(result, dims, keepdim) if dims else result
     return total if divisor == 1 else total / divisor
