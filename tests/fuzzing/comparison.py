@@ -165,6 +165,7 @@ def _beyond_rounding(key, ours, stock, others):
         return None  # an overflow on the way, whose spread depends on the order of the products and sums
     quiet = finite & (size <= 100 * size[finite & (size > 0)].median().nan_to_num(0))
     floor = limits.eps * _distance(want, torch.zeros_like(want), finite) + limits.tiny * want.numel()
+    floor += 1e-14 * want.numel() ** 0.5  # the data are of order 1, and PyTorch rounds some tails this small to 0
     floor += 1e-10 * (want.dtype is torch.float64)  # nothing more exact can show what cancellation costs there
     if key.endswith(", twice"):  # differentiating a slope of 1 leaves an error of an ulp of 1
         floor += MARGIN * limits.eps * torch.linalg.vector_norm(stock.results[key.removesuffix(", twice")]).item()

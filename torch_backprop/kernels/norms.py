@@ -104,6 +104,8 @@ def normalize_backward(dy: Tensor, x: Any, weight: Any, mean: Any, rstd: Tensor,
     if not own and shape.samples > 1:  # the samples share their statistics
         return NotImplemented
     width = shape.length if view.by_position else shape.channels
+    if view.by_position and 16 * width * _threads(x, shape.samples) > max(4 * x.nbytes, 1 << 20):
+        return NotImplemented  # with so few rows, the threads' float64 sums would be most of the peak
     arguments = other.x, view.x, _or_empty(weight), _or_empty(mean), rstd, dx, shape
 
     if view.by_position:

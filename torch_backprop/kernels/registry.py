@@ -47,10 +47,10 @@ KERNELS = {
     "log_probabilities": ("softmax.log_probabilities", _ANY, "77207a49"),
     "softmax_backward": ("softmax.softmax_backward", _ANY, "b4f5f293"),
     "log_softmax_backward": ("softmax.log_softmax_backward", _ANY, "30200fe1"),
-    "label_loss": ("classification.label_loss", _ANY, "b79db58b"),
-    "label_loss_backward": ("classification.label_loss_backward", _ANY, "a0d195fe"),
-    "picked_loss": ("classification.picked_loss", _ANY, "ce945c93"),
-    "picked_loss_backward": ("classification.picked_loss_backward", 16, "a995058e"),
+    "label_loss": ("classification.label_loss", _ANY, "35b9925b"),
+    "label_loss_backward": ("classification.label_loss_backward", _ANY, "ff75a9b6"),
+    "picked_loss": ("classification.picked_loss", _ANY, "ab549422"),
+    "picked_loss_backward": ("classification.picked_loss_backward", 16, "d89875d8"),
 }
 
 # The others take float32 alone.

@@ -18,7 +18,7 @@ def picks(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Which labels count, the class that each picks, and its weight. An ignored label picks class 0 with weight 0."""
     counted = labels != ignore_index
-    classes = labels * counted
+    classes = torch.where(counted, labels, 0)
     return counted, classes, counted.to(dtype) if weight is None else torch.where(counted, weight[classes], 0.0)
 
 
@@ -34,9 +34,11 @@ class Options(NamedTuple):
 
 @accelerated
 def picked_loss(x: Tensor, labels: Tensor, weight: Tensor | None, options: Options) -> Tensor:
-    picked = widen(x.gather(1, (labels * (labels != options.ignore_index)).unsqueeze(1)).squeeze(1))
-    counted, _, weights = picks(labels, widen(weight), options.ignore_index, picked.dtype)
-    losses = torch.where(counted, -weights * picked, 0.0).contiguous()
+    wide = torch.promote_types(x.dtype, torch.float32)
+    counted, classes, weights = picks(labels, widen(weight), options.ignore_index, wide)
+    picked = x.gather(1, classes.unsqueeze(1)).squeeze(1)
+    del classes
+    losses = torch.where(counted, weights * -picked, 0.0).contiguous()
     return reduced(losses, options.reduction, weights.sum()).to(x.dtype)
 
 
@@ -132,8 +134,6 @@ class SoftCrossEntropyFunction(Function):
 
     With q the smoothed and weighted target, dx = softmax(x) sum(q) - q and dq = -log(softmax(x)). Saves x and target.
     """
-
-    needs_float32 = True
 
     @staticmethod
     def forward(ctx: Context, x: Tensor, target: Tensor, weight: Tensor | None, options: Options) -> Tensor:
