@@ -383,6 +383,34 @@ def test_a_norms_formula_sums_a_constant_gradient_accurately():
     assert x.grad.abs().max() < 1e-6
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda F, x: F.max_pool3d(x, 2, return_indices=True)[0],
+        lambda F, x: F.interpolate(x, 3, mode="area"),
+        lambda F, x: F.interpolate(x, 3),
+    ],
+)
+def test_autocast_treats_some_forms_of_one_function_differently(call):
+    x = torch.randn(1, 2, 4, 4, 4, dtype=torch.bfloat16, requires_grad=True)
+    with torch.autocast("cpu"):
+        assert call(tb.nn.functional, x).dtype is call(F, x).dtype
+
+
+def test_tanh_gelu_has_a_finite_second_derivative_far_out():
+    x = torch.tensor([-1e10, 1e10], requires_grad=True)
+    (first,) = torch.autograd.grad(tb.nn.functional.gelu(x, approximate="tanh").sum(), x, create_graph=True)
+    assert torch.autograd.grad(first, x, x.detach())[0].tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("form", [torch.contiguous_format, torch.channels_last])
+def test_the_mean_of_sparse_data_keeps_its_precision(form):
+    x = torch.randn(4, 16, 64, 64)
+    x, mean = (x * (x.abs() > 2)).contiguous(memory_format=form), torch.zeros(16)
+    tb.nn.functional.batch_norm(x, mean, torch.ones(16), training=True, momentum=1)
+    assert (mean - x.double().mean((0, 2, 3))).abs().max() < 2e-8
+
+
 def test_a_saturated_tanh_keeps_its_last_bit(always):
     x = torch.linspace(3, 10, 4096)
     assert (tb.nn.functional.tanh(x) - x.double().tanh()).abs().max() <= 2**-25 * 1.1

@@ -161,6 +161,13 @@ def test_a_hook_on_a_view_that_is_then_written_to():
     assert_all_near(*both(forward))
 
 
+def test_a_hooked_view_whose_data_is_swapped_and_then_written_to():
+    view = (torch.ones(2, 3, requires_grad=True) * 1)[0]
+    view.register_hook(lambda dy: dy)
+    view.data = view.data + 1
+    assert tb.nn.functional.relu(view, inplace=True).tolist() == [2, 2, 2]
+
+
 def test_no_tensor_that_users_hold_is_marked_moved_or_fixed_in_size():
     def note(tensor):
         seen.append((tensor.detach(), tensor.data_ptr(), numpy.from_dlpack(tensor.detach()), tensor.detach().clone()))

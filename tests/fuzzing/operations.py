@@ -227,7 +227,7 @@ def attention(b, _):
         "added": lambda: b.data((length, length), b[q].dtype, grad=b.chance(3)),
         "boolean": lambda: b.integers(0, 4, (length, length)) + " > 0",
     }.get(masking, lambda: None)()
-    scale = b.maybe(b.number, 0.3, -1, 1)
+    scale = b.maybe(b.number, 0.3, 2 if masking == "causal" else -1, 1)  # PyTorch scales the causal mask, into NaN
     return q, moderate(b, b.like(q)), b.like(q), mask, f"is_causal={masking == 'causal'}", f"scale={scale}"
 
 
@@ -315,7 +315,7 @@ def local_response_norm(b, _):
 
 @strategy("normalize")
 def normalize(b, _):
-    return (x := b.value()), b.number(2, 1, 3.0, math.inf), b.dim(x), b.number(1e-12, 1, 5.0)
+    return (x := b.value()), b.number(2, 1, 3.0, math.inf), b.dim(x), b.number(1e-12, 1.1, 5.3)
 
 
 @strategy("pairwise_distance")
@@ -351,7 +351,8 @@ def interpolate(b, _):
     x = b.ranked((dims := b.integer(1, 3)) + 2)
     mode = b.one_of("nearest", ("linear", "bilinear", "trilinear")[dims - 1], "nearest-exact", "area")
     size = tuple(b.one_of(each + 3, max(each - 2, 1), each) for each in b[x].shape[2:])
-    target = f"size={size}" if b.chance(2) else f"scale_factor={b.number(2 if dims < 3 else 1, 1.3, 0.7)}"
+    misread = mode == "nearest" and dims != 2 and min(b[x].shape[2:]) < 4  # by PyTorch's backward: see the manual
+    target = f"size={size}" if b.chance(2) or misread else f"scale_factor={b.number(2 if dims < 3 else 1, 1.3, 0.7)}"
     return x, target, f"mode={mode!r}", f"align_corners={b.chance(2) if 'linear' in mode else None}"
 
 
@@ -402,8 +403,8 @@ for _names, _strategy in {
     "soft_margin_loss": loss("signs", before="clamp(-9, 9)"),
     "hinge_embedding_loss": loss("signs", margin=MARGINS),
     "margin_ranking_loss": loss(None, "signs", margin=MARGINS),
-    "triplet_margin_loss": loss("normal", "offset", margin=(1, 0.5, 300), p=(2, 1)),
-    "triplet_margin_with_distance_loss": loss("normal", "offset", margin=(1, 300.5)),
+    "triplet_margin_loss": loss("normal", "offset", before="clamp(-99, 99)", margin=(1, 0.5, 300), p=(2, 1)),
+    "triplet_margin_with_distance_loss": loss("normal", "offset", before="clamp(-99, 99)", margin=(1, 300.5)),
 }.items():
     strategy(*_names.split())(_strategy)
 

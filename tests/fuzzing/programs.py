@@ -169,7 +169,10 @@ def swapped(b):
 def hook(b):
     x = b.value()
     # A second derivative meets the hooks of whichever tensors an op saved, and ours save others than PyTorch's.
-    factor = 1 if b.backward == "double" else -2
+    # Some of PyTorch's ops return a view, which loses its hooks to an edit in place.
+    made_by = next((line for line in b.forward if variables(line)[0] == x), "")
+    hidden_view = b[x]._base is not None and re.search(r"F\.|matmul|\[0\]", made_by)
+    factor = 1 if b.backward == "double" or hidden_view else -2
     method = b.one_of(f"register_hook(lambda dy: dy if dy is None else {factor} * dy)", "retain_grad()")
     b.do(f"({x}.grad_fn or {x}.requires_grad) and {x}.{method}")  # PyTorch crashes on a view whose grad_fn is stale
     return x

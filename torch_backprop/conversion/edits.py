@@ -10,7 +10,15 @@ from torch import Tensor
 
 from torch_backprop.core import Kept, is_viewable
 from torch_backprop.layers import attention, clipping, lengths, linear, normalization, rectifiers, recurrent
-from torch_backprop.losses import classification, divergence, likelihood, margin, regression, similarity
+from torch_backprop.losses import (
+    classification,
+    divergence,
+    likelihood,
+    linear_cross_entropy,
+    margin,
+    regression,
+    similarity,
+)
 
 ITSELF, VIEW, COPY, LARGE_COPY = Kept
 
@@ -42,6 +50,10 @@ def _soft_cross_entropy(x: Tensor, target: Tensor, weight: Any, options: Any) ->
     return LARGE_COPY, LARGE_COPY if options.smoothing else ITSELF
 
 
+def _linear_cross_entropy(x: Tensor, table: Tensor, *_: Any) -> tuple[Kept, ...]:
+    return (ITSELF if table.requires_grad else LARGE_COPY,)
+
+
 def _divergence(x: Tensor, target: Tensor, log_target: bool, *_: Any) -> tuple[Kept, ...]:
     return (LARGE_COPY, LARGE_COPY) if log_target else ()
 
@@ -55,6 +67,7 @@ linear.MatmulFunction.kept_by_stock = _matmul
 attention.AttentionFunction.kept_by_stock = _attention
 linear.BilinearFunction.kept_by_stock = _bilinear
 classification.SoftCrossEntropyFunction.kept_by_stock = _soft_cross_entropy
+linear_cross_entropy.LinearCrossEntropyFunction.kept_by_stock = _linear_cross_entropy
 divergence.KLDivFunction.kept_by_stock = _divergence
 normalization.InstanceNormFunction.kept_by_stock = _always(VIEW, COPY)
 recurrent.RecurrentFunction.kept_by_stock = _always(VIEW)

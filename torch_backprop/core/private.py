@@ -186,7 +186,9 @@ def past_its_hooks(x: Tensor) -> Tensor:
     """`x`, as an op in place reads it. For a view, that gradient goes straight to the base, and no hook sees it."""
     root = x._base
     hooked = root is not None and x._backward_hooks and root.dtype is x.dtype and root.requires_grad
-    return root.as_strided(x.shape, x.stride(), x.storage_offset()) if root is not None and hooked else x
+    if root is None or not hooked or root.untyped_storage() is not x.untyped_storage():  # `.data` may have been swapped
+        return x
+    return root.as_strided(x.shape, x.stride(), x.storage_offset())
 
 
 def clamp_passes_at_its_bound() -> bool:

@@ -26,6 +26,12 @@ def _cancels(squares: float, total: float, count: int) -> bool:
 
 
 @inlined
+def _is_offset(mean: Any, mean_square: Any) -> Any:
+    """Is a sample's mean a better guess than 0? About 0, sparse data add up exactly, and infinity does not turn NaN."""
+    return (mean - mean == 0.0) & (4 * mean * mean >= mean_square)
+
+
+@inlined
 def _finish(at: int, variance: float, shape: Shape, means: Array, rstds: Array, eps: float, moving: Moving) -> None:
     rstd = 1 / math.sqrt(variance + eps)
     for each in range(at, at + shape.pooled):
@@ -49,8 +55,9 @@ def measure_runs(
             shape.pooled * shape.length,
         )
         some, size = min(place[3], LANES), size_of(shape)
-        mean = simd.lane_sum(load(x.data, place[0] * x.step + place[2], some)) / some if shape.centred else 0.0
-        mean = mean if math.isfinite(mean) else 0.0  # or an infinite mean would come out as NaN
+        sample = load(x.data, place[0] * x.step + place[2], some)
+        mean = simd.lane_sum(sample) / some if shape.centred else 0.0
+        mean = mean if _is_offset(mean, simd.lane_sum(sample * sample) / some) else 0.0
         for _ in range(2):
             means[at] = mean
             squares, total = sum_runs(x, x, *place, means[at], means[at])
@@ -70,10 +77,11 @@ def sum_deviations(part: int, parts: int, x: Rows, shape: Shape, pieces: int, gu
         (top, bottom), guess = piece_of(shape, pieces, job), guesses[job * channels : (job + 1) * channels]
         mine, some = totals[2 * job * channels : 2 * (job + 1) * channels], min(bottom - top, 8)
         for at in range(0, channels, LANES):
-            total = simd.splat(0.0)
+            mean = square = simd.splat(0.0)
             for row in range(some):
-                total += load(x.data, (top + row * (bottom - top) // some) * x.step + at, channels - at) / some
-            store(guess, at, channels - at, simd.where(total - total == 0.0, total, 0.0))  # finite, as above
+                sample = load(x.data, (top + row * (bottom - top) // some) * x.step + at, channels - at)
+                mean, square = mean + sample / some, square + sample * sample / some
+            store(guess, at, channels - at, simd.where(_is_offset(mean, square), mean, 0.0))
         for again in range(2):
             sum_columns(x, x, top, bottom, guess, True, channels, mine)
             poor = False

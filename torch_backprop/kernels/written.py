@@ -97,12 +97,10 @@ def _finished(result: Tensor, dtype: torch.dtype, out: Tensor | None) -> Any:
 
 
 def _sum(x: Tensor, dims: tuple[int, ...], keepdim: bool) -> Tensor:
-    """PyTorch sums pairwise only along its inner loop, so dimensions that lie apart take one pass each."""
-    if not (x.is_cpu and paths.eager()) or len(dims) == max(dims) - min(dims) + 1:
-        return x.sum(dims, keepdim=keepdim)
-    first, *others = sorted(dims)
-    total = x.sum(others, keepdim=True).sum(first, keepdim=True)
-    return total if keepdim else total.squeeze(dims)
+    """On the CPU, PyTorch's norms add up in float64. Its `sum` does not, and loses digits over several dimensions."""
+    if x.is_cpu and x.dtype is torch.float32 and paths.eager():
+        return x.sum(dims, keepdim=keepdim, dtype=torch.float64).float()
+    return x.sum(dims, keepdim=keepdim)
 
 
 def _summed(result: Tensor, dims: tuple[int, ...], keepdim: bool, divisor: int) -> Tensor:

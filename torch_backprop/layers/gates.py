@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_backprop.core import Context, Function, apply, destination, twin
+from torch_backprop.core import Context, Function, apply, destination, differentiating, twin
 from torch_backprop.kernels import pointwise
 from torch_backprop.layers.arguments import is_dim
 
@@ -83,8 +83,9 @@ def cubic_gated(x: Tensor) -> Tensor:
 
 @pointwise
 def cubic_gated_backward(dy: Tensor, x: Tensor) -> Tensor:
-    gate = torch.sigmoid(4 * NORMAL_PEAK * (x + CUBIC * x * x * x))
-    return dy * (gate + x * gate * (1 - gate) * 4 * NORMAL_PEAK * (1 + 3 * CUBIC * x * x))
+    u = 4 * NORMAL_PEAK * (x + CUBIC * x * x * x)
+    tail = torch.sigmoid(torch.where(x > 0, -u, u))  # the smaller of s and 1 - s, which keeps its precision
+    return dy * (torch.where(x > 0, 1 - tail, tail) + x * tail * (1 - tail) * 4 * NORMAL_PEAK * (1 + 3 * CUBIC * x * x))
 
 
 class TanhGELUFunction(Function):
@@ -103,7 +104,7 @@ class TanhGELUFunction(Function):
     @staticmethod
     def backward(ctx: Context, dy: Tensor) -> Tensor:
         (x,) = ctx.saved_tensors
-        return cubic_gated_backward(dy, x)
+        return cubic_gated_backward(dy, x.clamp(-20, 20) if differentiating() else x)  # x^3 would overflow
 
 
 @twin(F.gelu)

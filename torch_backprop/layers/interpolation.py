@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_backprop.core import Autocast, apply, memory_format, twin
+from torch_backprop.core import Autocast, apply, memory_format, twin, with_autocast
 from torch_backprop.layers import average_pooling
 from torch_backprop.layers.arguments import per_dimension
 from torch_backprop.layers.resampling import ResampleFunction
@@ -64,7 +64,7 @@ def _axis(
     return Between(size, count, step, 0.5)
 
 
-@twin(F.interpolate, Autocast.FLOAT32_OFF_CPU)
+@twin(F.interpolate, autocast=None)
 def interpolate(
     input: Tensor,
     size: int | Sequence[int] | None = None,
@@ -93,7 +93,7 @@ def interpolate(
         return getattr(average_pooling, f"adaptive_avg_pool{dims}d")(input, counts)
     factors = values if size is None and not recompute_scale_factor else [None] * dims
     axes = tuple([_axis(*axis, mode, align_corners, dims) for axis in zip(sizes, counts, factors, strict=True)])
-    return apply(InterpolateFunction, input, axes, memory_format(input))
+    return with_autocast(Autocast.FLOAT32_OFF_CPU, apply, input, InterpolateFunction, input, axes, memory_format(input))
 
 
 class Upsample(nn.Upsample):

@@ -20,6 +20,7 @@ from torch_backprop.core import (
     save_packed,
     saved_packed,
     twin,
+    with_autocast,
     zeros_for,
 )
 from torch_backprop.kernels import accelerated, pack, unpack
@@ -81,6 +82,10 @@ class MaxPoolFunction(Function):
         return route_to_maxima(dy, unpack(saved_packed(ctx)), ctx.windows, ctx.form), None
 
 
+def _pooled(x: Tensor, windows: Windows) -> Tensor:
+    return apply(MaxPoolFunction, x, windows)
+
+
 def _max_indices(x: Tensor, windows: Windows) -> Tensor:
     blocks = [cells for _, cells in winners(window_maxima(x.detach(), windows)[1], windows)]
     return as_images(blocks, windows.counts, memory_format(x))
@@ -99,12 +104,12 @@ def _max_pool(dims: int, stock: Callable[..., Any], autocast: Autocast = Autocas
         windows = sliding_windows(input.shape, dims, kernel_size, stride, padding, dilation, ceil_mode)
         if windows is None:
             return NotImplemented
-        y = on_batch(lambda x, windows: apply(MaxPoolFunction, x, windows), input, windows)
-        if return_indices:
-            return y, on_batch(_max_indices, input, windows)
+        if return_indices:  # autocast leaves this form alone
+            return on_batch(_pooled, input, windows), on_batch(_max_indices, input, windows)
+        y = with_autocast(autocast, lambda x: on_batch(_pooled, x, windows), input, input)
         return y.contiguous() if dims == 1 and y.is_cpu and not y.requires_grad else y  # PyTorch's strides here
 
-    return twin(stock, autocast)(max_pool)
+    return twin(stock, autocast=None)(max_pool)
 
 
 max_pool1d, max_pool2d = _max_pool(1, F.max_pool1d), _max_pool(2, F.max_pool2d)
@@ -136,7 +141,7 @@ def _adaptive_max_pool(dims: int, stock: Callable[..., Any], autocast: Autocast 
         if windows is None:
             return NotImplemented
         x = input.contiguous() if dims == 3 else input  # PyTorch gives no other layout for these
-        y = on_batch(lambda x, windows: apply(MaxPoolFunction, x, windows), x, windows)
+        y = on_batch(_pooled, x, windows)
         return (y, on_batch(_max_indices, x, windows)) if return_indices else y
 
     return twin(stock, autocast)(adaptive_max_pool)

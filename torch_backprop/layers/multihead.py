@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_backprop.core import Autocast, routed, twin, with_autocast
+from torch_backprop.core import Autocast, autocasting, routed, twin, with_autocast
+from torch_backprop.layers.arguments import alike
 from torch_backprop.layers.arithmetic import add, multiply
 from torch_backprop.layers.attention import Options, attention
 from torch_backprop.layers.dropout import dropout
@@ -87,6 +88,7 @@ def multi_head_attention_forward(
         or key.shape[1] != batch
         or (key.shape[:2] != value.shape[:2] if use_separate_proj_weight else key.shape != value.shape)
         or (bias_k is None) != (bias_v is None)
+        or not (autocasting(query) or alike(query, in_proj_bias, out_proj_bias))
         or static_k is not None
         or static_v is not None
         or (is_causal and attn_mask is None)

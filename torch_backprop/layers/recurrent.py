@@ -198,13 +198,17 @@ def _recur_under_autocast(x: Tensor, first: Sequence[Tensor], stack: Stack, weig
         return _recur(x, first, stack, weights)
     lowered = fused or not x.is_cpu or stack.cell.gates == 1
     policy = Autocast.LOWER if lowered else Autocast.FLOAT32
+    if not lowered:  # PyTorch keeps only casts of these, so the program may edit them
+        x, first = x.clone(), [first[0].clone(), *first[1:]]
     result = with_autocast(
         policy, lambda x, first, *each: _recur(x, first, stack, [Weights(*w) for w in each]), x, x, first, *weights
     )
     if lowered or result is NotImplemented:
         return result
-    output = first[0].dtype if weights[0].projection is None else torch.get_autocast_dtype("cpu")
-    return result[0].to(output), result[1].to(output), *[c.to(first[1].dtype) for c in result[2:]]
+    low = torch.get_autocast_dtype("cpu")
+    state = torch.promote_types(first[-1].dtype, low)
+    output = state if weights[0].projection is None else low
+    return result[0].to(output), result[1].to(output), *[c.to(state) for c in result[2:]]
 
 
 def _sequence_functional(cell: Cell, stock: Any) -> Any:
