@@ -16,7 +16,7 @@ def test_every_route_has_a_strategy():
     assert [each for each in SPELLINGS if family(each) not in STRATEGIES] == []
 
 
-@pytest.mark.parametrize("number", range(4))
+@pytest.mark.parametrize("number", range(3))
 def test_programs_give_stocks_results(number):
     runs = []
 

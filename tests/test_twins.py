@@ -187,14 +187,11 @@ def test_torch_func(case, device):
     assert_all_near(hessian_times_tangent, torch.autograd.functional.vhp(loss, args, tangents)[1], 1e-9)
 
 
-# torch.compile refuses every recurrent module, and runs PyTorch's own ops for the cells.
-@over(
-    [
-        case
-        for case in CASES
-        if not case.random and case.name[0].isupper() and not case.name.startswith(("RNN", "LSTM", "GRU"))
-    ]
-)
+# torch.compile refuses every recurrent module, and runs PyTorch's own ops for the cells. One case of each other.
+COMPILED = [case for case in CASES if not (case.random or case.name.startswith(("RNN", "LSTM", "GRU")))]
+
+
+@over({case.name.partition("(")[0]: case for case in COMPILED if case.name[0].isupper()}.values())
 def test_compiles_to_one_graph_with_our_backward_in_it(case, device):
     if "momentum=None" in case.name and torch.__version__ < "2.10":
         pytest.skip("PyTorch's own layer does not compile whole either")

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import gc
 import sys
 import time
 
@@ -42,6 +43,7 @@ def main():
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
+    gc.freeze()  # Numba's compiler would otherwise keep the collector walking through PyTorch
     number = 0
     while counts["compared"] < options.programs:
         seed(f"{options.seed} {number}")(every(given(programs())(check)))()

@@ -172,8 +172,9 @@ def hook(b):
     # Some of PyTorch's ops return a view, which loses its hooks to an edit in place.
     made_by = next((line for line in b.forward if variables(line)[0] == x), "")
     hidden_view = b[x]._base is not None and re.search(r"F\.|matmul|\[0\]", made_by)
-    factor = 1 if b.backward == "double" or hidden_view else -2
+    factor = 1 if b.backward == "double" else -2
     method = b.one_of(f"register_hook(lambda dy: dy if dy is None else {factor} * dy)", "retain_grad()")
+    method = "register_hook(lambda dy: dy)" if hidden_view else method
     b.do(f"({x}.grad_fn or {x}.requires_grad) and {x}.{method}")  # PyTorch crashes on a view whose grad_fn is stale
     return x
 
@@ -187,8 +188,17 @@ def replayed(b):
     return saver(b)
 
 
+def promoted(b):
+    """A recipe whose result is wider than its input, as where a half-precision branch meets a float32 one."""
+    b.values.append(b.let(f"cast({b.value()}, {b.one_of(torch.bfloat16, torch.float16, torch.float32)})"))
+    x = norm(b)
+    wide = b.data(b[x].shape[-1:], torch.float64 if b[x].dtype is torch.float32 else torch.float32, grad=b.chance(2))
+    b.values.append(b.let(b.routed(b.one_of("torch.add", "torch.mul"), *b.one_of((x, wide), (x, wide), (wide, x)))))
+    return saver(b)
+
+
 STEPS = (
-    *(replayed, replayed, replayed),
+    *(replayed, replayed, replayed, promoted),
     *(anything, arithmetic, norm, saver, cheap, anything, arithmetic, anything, view, other, edit, anything, saver),
     *(layer, hook, norm, cheap, anything, arithmetic, edit, checkpointed, residual_in_place, swapped),
 )
