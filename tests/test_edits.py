@@ -161,6 +161,15 @@ def test_a_hook_on_a_view_that_is_then_written_to():
     assert_all_near(*both(forward))
 
 
+@pytest.mark.parametrize("kind", ["GRU", "LSTM", "LSTMCell"])
+def test_a_hook_on_a_recurrent_output_that_is_then_written_to(kind):
+    called, is_cell = [], kind.endswith("Cell")
+    y = getattr(tb.nn, kind)(3, 3)(torch.randn((2, 3) if is_cell else (4, 2, 3)))[is_cell]
+    y.register_hook(called.append)
+    y.mul_(2).sum().backward()
+    assert len(called) == 1
+
+
 def test_a_hooked_view_whose_data_is_swapped_and_then_written_to():
     view = (torch.ones(2, 3, requires_grad=True) * 1)[0]
     view.register_hook(lambda dy: dy)

@@ -44,9 +44,15 @@ def nodes(graph):
     return [(node.op, node.target) for node in graph.nodes]
 
 
+def strict_export(model, x):
+    if torch.__version__ < "2.14":
+        pytest.skip("it cannot find parameters behind a weak reference")
+    return nodes(torch.export.export(model, (x,), strict=True).graph)
+
+
 GRAPHS = {
     "export": lambda model, x: nodes(torch.export.export(model, (x,)).graph),
-    "strict export": lambda model, x: nodes(torch.export.export(model, (x,), strict=True).graph),
+    "strict export": strict_export,
     "onnx": onnx,
     "fx": lambda model, _: nodes(torch.fx.symbolic_trace(model).graph),
     "trace": lambda model, x: script(torch.jit.trace(model, x, check_trace=False), x),
@@ -127,6 +133,7 @@ class Breaking(nn.Module):
         return x + h.sum()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="it compiles each instance with a patched forward on its own")
 @pytest.mark.parametrize("how", [torch.compile, nn.Module.compile])
 @pytest.mark.parametrize(
     ("make", "shape"),

@@ -66,7 +66,7 @@ class Builder:
     def do(self, statement):
         self.forward.append(statement)
         try:
-            with torch.no_grad(), warnings.catch_warnings():
+            with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 exec(statement, self.names)
         except Exception as error:

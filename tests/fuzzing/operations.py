@@ -304,6 +304,7 @@ def group_norm(b, _):
 def layer_norm(b, spelling):
     x = normable(b)
     shape = tuple(b[x].shape[-b.one_of(1, 1, 2) :])
+    shape = shape if math.prod(shape) > 1 else tuple(b[x].shape)  # one element alone has a gradient of pure rounding
     affine = [b.maybe(b.data, shape, b.dtype(x)) for _ in range(2 if "layer" in spelling else 1)]
     return x, shape, *sound(b, affine), b.number(*EPSILONS)
 

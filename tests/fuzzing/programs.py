@@ -221,6 +221,7 @@ def programs():
     return st.binary(min_size=256, max_size=256).map(written)
 
 
+@torch.no_grad()
 def written(tape):
     b = Builder(tape)
     b.autocast, b.backward = b.one_of(*[None] * 7, torch.bfloat16), b.one_of(*BACKWARDS)

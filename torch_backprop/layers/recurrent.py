@@ -13,6 +13,7 @@ from torch_backprop.core import (
     apply,
     autocasting,
     differentiating,
+    reshaped,
     routed,
     twin,
     with_autocast,
@@ -233,7 +234,7 @@ def _sequence_functional(cell: Cell, stock: Any) -> Any:
         result = _recur_under_autocast(x, first, stack, weights, fused)
         if packed or result is NotImplemented:
             return result
-        y = result[0].view(len(sizes), sizes[0], -1)
+        y = reshaped(result[0], (len(sizes), sizes[0], -1))  # a view would lose its hooks to an edit in place
         return y.transpose(0, 1) if args[-1] else y, *result[1:]
 
     return twin(stock, autocast=None)(functional)
@@ -251,7 +252,7 @@ def _cell_functional(cell: Cell, stock: Any) -> Any:
         )
         if result is NotImplemented:
             return result
-        return result[0] if len(first) == 1 else (result[0], result[2].squeeze(0))
+        return result[0] if len(first) == 1 else (result[0], reshaped(result[2], result[2].shape[1:]))
 
     return twin(stock, autocast=None)(functional)
 

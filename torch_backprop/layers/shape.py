@@ -62,7 +62,7 @@ class ConcatenateFunction(Function):
         return None, *dy.split(ctx.sizes, ctx.dim)
 
 
-@twin(torch.cat)
+@twin(torch.cat, autocast=None)
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     if not (isinstance(tensors, (tuple, list)) and tensors[0].dim() and is_dim(dim, tensors[0])):
         return NotImplemented

@@ -153,7 +153,8 @@ def multilabel_soft_margin_loss(
     reduction = chosen(size_average, reduce, reduction)
     if reduction not in REDUCTIONS or not input.dim() or target.shape != input.shape:
         return NotImplemented
-    losses = apply(BCEWithLogitsFunction, *in_common(input, target), None, None, "none")
+    x = input if input.requires_grad or not target.requires_grad else input.clone()  # PyTorch then lets it be edited
+    losses = apply(BCEWithLogitsFunction, *in_common(x, target), None, None, "none")
     return reduced((losses if weight is None else multiply(losses, weight)).mean(-1), reduction)
 
 
