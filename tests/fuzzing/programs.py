@@ -182,7 +182,7 @@ def hook(b):
 def replayed(b):
     """A recipe a few ops long, and an op that saves it."""
     for step in (norm, *[b.one_of(cheap, arithmetic, arithmetic, edit) for _ in range(b.integer(0, 2))]):
-        if b[result := step(b)].numel() > 4 * b[b.values[0]].numel() + 2**18:
+        if not 0 < b[result := step(b)].numel() <= 4 * b[b.values[0]].numel() + 2**18:
             return result
         b.values.append(result)
     return saver(b)
