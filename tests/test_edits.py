@@ -170,6 +170,24 @@ def test_a_hook_on_a_recurrent_output_that_is_then_written_to(kind):
     assert len(called) == 1
 
 
+def test_an_op_in_place_passes_the_hooks_of_the_views_between_it_and_the_base():
+    def forward(F, m, x):
+        view = (x * 2).flatten(0, 1)
+        view.register_hook(lambda dy: -2 * dy)
+        return F.silu(view.transpose(0, 2), inplace=True)
+
+    assert_all_near(*both(forward))
+
+
+def test_an_input_of_attention_that_pytorchs_fused_kernel_would_not_take():
+    def forward(F, m, x):
+        y = F.scaled_dot_product_attention(q := x * 0.1, x, x.mT)
+        q.clamp_(min=0)
+        return y
+
+    assert_all_near(*both(forward))
+
+
 def test_a_hooked_view_whose_data_is_swapped_and_then_written_to():
     view = (torch.ones(2, 3, requires_grad=True) * 1)[0]
     view.register_hook(lambda dy: dy)

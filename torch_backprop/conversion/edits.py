@@ -38,6 +38,7 @@ def _matmul(a: Tensor, b: Tensor, *_: Any) -> tuple[Kept, ...]:
 def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Any, key1: Any, key2: Any, options: Any, *_: Any) -> Any:
     """Only the fused kernels keep their inputs, and they too make a copy of a boolean mask."""
     fused = q.dim() >= 4 and q.shape[-1] == v.shape[-1] and not (q.is_cpu and options.dropout)
+    fused = fused and q.stride(-1) == k.stride(-1) == v.stride(-1) == 1
     kept = ITSELF if fused and not (mask is not None and mask.requires_grad) else COPY
     return kept, kept, kept, kept if mask is None or mask.is_floating_point() else COPY
 

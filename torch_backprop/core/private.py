@@ -183,10 +183,11 @@ base: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 
 
 def past_its_hooks(x: Tensor) -> Tensor:
-    """`x`, as an op in place reads it. For a view, that gradient goes straight to the base, and no hook sees it."""
+    """`x`, as an op in place reads it. A view's gradient goes straight to the base, past the hooks of every view."""
     root = x._base
-    hooked = root is not None and x._backward_hooks and root.dtype is x.dtype and root.requires_grad
-    if root is None or not hooked or root.untyped_storage() is not x.untyped_storage():  # `.data` may have been swapped
+    if root is None or watched() or not (root.dtype is x.dtype and x.requires_grad and root.requires_grad):
+        return x
+    if x.is_neg() or root.untyped_storage() is not x.untyped_storage():  # `.data` may have been swapped
         return x
     return root.as_strided(x.shape, x.stride(), x.storage_offset())
 
