@@ -4,12 +4,16 @@ import importlib
 import inspect
 import pkgutil
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
-from torch_backprop import layers, losses, nn
+from torch_backprop import layers, losses
 from torch_backprop.core import Function
+from torch_backprop.core.routing import OPS
+from torch_backprop.core.twins import MODULES
+from torch_backprop.nn.twin_modules import TWIN_CLASSES
 
 PAGE = Path(__file__).with_name("reference.md")
 INTRODUCTION = """# Reference of layers and losses
@@ -26,20 +30,20 @@ def as_markdown(docstring: str) -> str:
     return "".join(part if number % 2 else re.sub(r"([*<$])", r"\\\1", part) for number, part in enumerate(parts))
 
 
-def names_from(module: ModuleType, namespace: ModuleType) -> str:
-    names = [name for name, each in vars(namespace).items() if getattr(each, "__module__", None) == module.__name__]
-    return ", ".join(f"`{name}`" for name in sorted(names))
+def names(values: Iterable[Any]) -> str:
+    return ", ".join(f"`{name}`" for name in sorted({each.__name__ for each in values}))
 
 
 def section(module: ModuleType) -> Iterator[str]:
     own = [each for each in vars(module).values() if isinstance(each, type) and each.__module__ == module.__name__]
-    ops = [each for each in own if issubclass(each, Function)]
-    exported = {"Modules": names_from(module, nn), "Functionals": names_from(module, nn.functional)}
-    if ops or any(exported.values()):
-        path = module.__name__.replace(".", "/") + ".py"
-        yield f"### [{module.__name__.rpartition('.')[2].replace('_', ' ').capitalize()}](../{path})"
+    if ops := [each for each in own if issubclass(each, Function)]:
+        functionals = [twin for twin, op in OPS.items() if op in ops]
+        modules = [kind for kind, twins in MODULES.items() if twins[0] in functionals]
+        title = " / ".join(module.__name__.split(".")[2:]).replace("_", " ")
+        yield f"### [{title.capitalize()}](../{module.__name__.replace('.', '/')}.py)"
         yield as_markdown(module.__doc__)
-        yield from (f"{kind}: {names}" for kind, names in exported.items() if names)
+        exported = {"Modules": modules, "Functionals": functionals}
+        yield from (f"{kind}: {names(values)}" for kind, values in exported.items() if values)
         yield from (f"**{op.__name__.removesuffix('Function')}.** {as_markdown(op.__doc__)}" for op in ops)
 
 
@@ -47,8 +51,10 @@ def page() -> str:
     paragraphs = [INTRODUCTION.strip()]
     for title, package in {"Layers": layers, "Losses": losses}.items():
         paragraphs.append(f"## {title}")
-        for found in pkgutil.iter_modules(package.__path__):
-            paragraphs += section(importlib.import_module(f"{package.__name__}.{found.name}"))
+        for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            paragraphs += section(importlib.import_module(found.name))
+    paragraphs.append("## Composed of the above")
+    paragraphs.append(names(kind for kind in TWIN_CLASSES if kind not in MODULES))
     return "\n\n".join(paragraphs) + "\n"
 
 

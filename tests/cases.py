@@ -255,6 +255,7 @@ CASES = [
     layer("InstanceNorm3d", 2, affine=True, track_running_stats=True, on=VOLUME, training=False),
     layer("LocalResponseNorm", 2, 0.5, on=IMAGE),
     *[functional(f"normalize(p={p})", functools.partial(F.normalize, p=p), *IMAGE) for p in (1, 2, 3, float("inf"))],
+    layer("PairwiseDistance", on=PAIR),
     layer("PairwiseDistance", 1.5, on=(normal(3, 5), normal(1, 5))),
     layer("ConvTranspose1d", 4, 2, 3, output_padding=1, dilation=2, on=LINE),
     layer("ConvTranspose2d", 4, 3, 3, padding=1, on=IMAGE),

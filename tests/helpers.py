@@ -1,4 +1,6 @@
 import contextlib
+import copy
+import math
 import os
 import runpy
 import subprocess
@@ -7,7 +9,9 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from torch import nn
 
+import torch_backprop as tb
 from torch_backprop.core import Function
 from torch_backprop.inspection.isolation import tensors_in
 
@@ -82,7 +86,7 @@ def kernels(policy):
 @contextlib.contextmanager
 def launches():
     """Yields a list of the names of the kernels that run."""
-    from torch_backprop.kernels.runtime import Launch
+    from torch_backprop.kernels.cpu.runtime.launch import Launch
 
     names, launch = [], Launch.__call__
 
@@ -125,3 +129,14 @@ class Call(torch.nn.Module):
 
     def forward(self, *inputs):
         return self.how(self, *inputs)
+
+
+INF, NAN = math.inf, math.nan
+
+
+def same_as_stock(layer, *inputs, tolerance=None):
+    layer = layer if isinstance(layer, nn.Module) else Call(lambda _, *inputs, function=layer: function(*inputs))
+    inputs = [x.detach().requires_grad_(x.is_floating_point()) for x in inputs]
+    got, want = run(tb.convert(copy.deepcopy(layer)), *inputs, ours=True), run(layer, *inputs, ours=False)
+    for mine, theirs in zip(got, want, strict=True):
+        torch.testing.assert_close(mine, theirs, rtol=tolerance or 2e-5, atol=tolerance or 2e-6, equal_nan=True)

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from tests.helpers import ROOT
-from torch_backprop.core.twin_modules import TWIN_CLASSES
 from torch_backprop.core.twins import TWINS
+from torch_backprop.nn.twin_modules import TWIN_CLASSES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

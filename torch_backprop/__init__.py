@@ -3,8 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from torch_backprop import nn
+from torch_backprop import moved, nn  # noqa: F401 (old pickles need the first)
 from torch_backprop.conversion import convert, revert
+from torch_backprop.kernels import aten  # noqa: F401 (it declares its stand-ins)
 
 if TYPE_CHECKING:
     from torch_backprop import rules

@@ -17,8 +17,9 @@ import torch_backprop as tb
 from tests.fuzzing import vocabulary
 from tests.fuzzing.builder import variables
 from tests.helpers import Call, watch_backward
-from torch_backprop.core import recipes, saving
+from torch_backprop.core.state import state as thread_state
 from torch_backprop.inspection.isolation import tensors_in
+from torch_backprop.memory import recipes
 
 # By norm. PyTorch's Hardsigmoid has a float32 constant, even in float64.
 TOLERANCE = {torch.float64: 1e-7, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -126,7 +127,7 @@ def execute(program, side, leader=None, seed=0, salt=0):
     model = tb.convert(model) if side == "ours" and program.interface == "convert" else model
     hooks = torch.autograd.graph.save_on_cpu() if program.backward == "save_on_cpu" else contextlib.nullcontext()
     try:
-        with saving.audited() as entries, hooks:
+        with thread_state.changed("audit", []) as entries, hooks:
             outputs = model(*given.values())
         run.ran, run.replays = watch_backward(outputs), sum(bool(each() and each().plan) for each in entries)
         run.failure = ("backward", None)
@@ -139,6 +140,15 @@ def execute(program, side, leader=None, seed=0, salt=0):
     found |= {f"buffer {name}": x for name, x in state.items() if not x.requires_grad and x.numel() < 5000}
     run.results |= found
     run.tolerances |= dict.fromkeys(found, loosest)
+    return run
+
+
+def _in_float64(program, leader=None):
+    """No cast makes a copy there, so an edit may hit a tensor that is saved only in this run."""
+    run = execute(program, "float64", leader)
+    if run.failure and "modified by an inplace operation" in str(run.failure[1]):
+        with torch.autograd.graph.allow_mutation_on_saved_tensors():
+            return execute(program, "float64", leader)
     return run
 
 
@@ -182,10 +192,10 @@ def _check_by_second_opinion(program, ours, stock, keys):
     """Takes opinions one at a time, until they explain every difference."""
     others = []
     for seed in range(WITH_THE_VALUE + 1):
-        others.append(execute(program, "stock" if seed else "float64", ours, seed))
+        others.append(execute(program, "stock", ours, seed) if seed else _in_float64(program, ours))
         if not (keys := [key for key in keys if _beyond_rounding(key, ours, stock, others)]):
             return
-    exact = execute(program, "float64").results  # on its own values, which shows where ours is the more exact
+    exact = _in_float64(program).results  # on its own values, which shows where ours is the more exact
     for key in keys:
         errors = [(run.results[key].double() - exact[key]).norm() for run in (ours, stock)] if key in exact else [1, 0]
         if not errors[0] < errors[1] / 2:

@@ -6,7 +6,8 @@ import torch
 from torch.overrides import resolve_name
 
 from tests.fuzzing.vocabulary import RANDOM
-from torch_backprop.core import is_channels_last, memory_format, routing
+from torch_backprop.core import routing
+from torch_backprop.core.layout import is_channels_last, memory_format
 
 STRATEGIES = {}
 SPELLINGS = sorted(name for function in routing._ROUTES if (name := resolve_name(function)))

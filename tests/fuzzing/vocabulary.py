@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 import torch_backprop as tb
 from tests.helpers import Call
 from torch_backprop.core.layout import extent
-from torch_backprop.core.twin_modules import TWIN_CLASSES
 from torch_backprop.core.twins import TWINS
+from torch_backprop.nn.twin_modules import TWIN_CLASSES
 
 KINDS = {
     "normal": lambda x: x,

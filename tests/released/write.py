@@ -1,8 +1,9 @@
-"""Store the files that `test_released.py` opens. Run it only as a new release, into a folder of that release's own.
+"""Store the files that `test_moved.py` opens. Run it only as a new release, into a folder of that release's own.
 
 python -m tests.released.write FOLDER
 """
 
+import pickle
 import sys
 from pathlib import Path
 
@@ -34,6 +35,13 @@ def results(model, x):
     return [y.detach(), *torch.autograd.grad(y.sin().sum(), list(model.parameters()))]
 
 
+def public_names():
+    """A model may hold any of these as an attribute."""
+    ours = {**vars(tb.nn), **vars(tb.nn.functional)}
+    ours = {name: each for name, each in ours.items() if not name.startswith("_")}
+    return {name: each for name, each in ours.items() if getattr(each, "__module__", "").startswith("torch_backprop.")}
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     folder, x = Path(sys.argv[1]), torch.randn(2, 3, 8, 8)
@@ -44,4 +52,5 @@ if __name__ == "__main__":
     for name, model in models.items():
         torch.save(model, folder / f"{name}.pt")
     torch.save({"weights": ruled.state_dict(), "rule": handle.state_dict()}, folder / "rule-state.pt")
+    (folder / "names.pickle").write_bytes(pickle.dumps(public_names()))
     torch.save({"x": x, **{name: results(model, x) for name, model in models.items()}}, folder / "results.pt")

@@ -1,6 +1,6 @@
-"""How PyTorch's ops keep their inputs for backward, where that differs from ours. See `core/saving.py`.
+"""How PyTorch's ops keep their inputs for backward, where that differs from ours. See `memory/saving.py`.
 
-`tests/test_edits.py` checks every op against PyTorch, with every kind of edit.
+`tests/memory/test_edits.py` checks every op against PyTorch, with every kind of edit.
 """
 
 from typing import Any
@@ -8,8 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_backprop.core import Kept, is_viewable
-from torch_backprop.layers import attention, clipping, lengths, linear, normalization, rectifiers, recurrent
+from torch_backprop.core.function import Kept
+from torch_backprop.core.layout import is_viewable
+from torch_backprop.layers import attention, linear, normalization, vector_norms
+from torch_backprop.layers.activations import hard, relu, shrink
+from torch_backprop.layers.recurrent import stack
 from torch_backprop.losses import (
     classification,
     divergence,
@@ -71,12 +74,12 @@ classification.SoftCrossEntropyFunction.kept_by_stock = _soft_cross_entropy
 linear_cross_entropy.LinearCrossEntropyFunction.kept_by_stock = _linear_cross_entropy
 divergence.KLDivFunction.kept_by_stock = _divergence
 normalization.InstanceNormFunction.kept_by_stock = _always(VIEW, COPY)
-recurrent.RecurrentFunction.kept_by_stock = _always(VIEW)
+stack.RecurrentFunction.kept_by_stock = _always(VIEW)
 
 # PyTorch composes these from smaller ops, which keep only what they computed.
 for _op, _kept in {
-    clipping.TanhshrinkFunction: (COPY,),
-    lengths.DistanceFunction: (COPY, COPY),
+    shrink.TanhshrinkFunction: (COPY,),
+    vector_norms.DistanceFunction: (COPY, COPY),
     classification.CrossEntropyFunction: (LARGE_COPY,),
     regression.L1Function: (COPY, COPY),
     likelihood.PoissonNLLFunction: (COPY,),
@@ -87,12 +90,12 @@ for _op, _kept in {
 }.items():
     _op.kept_by_stock = _always(*_kept)
 
-rectifiers.ReLUFunction.stock_masks_by = "output", "output"
-rectifiers.LeakyReLUFunction.stock_masks_by = "input", "output"
+relu.ReLUFunction.stock_masks_by = "output", "output"
+relu.LeakyReLUFunction.stock_masks_by = "input", "output"
 for _op in (
-    rectifiers.ThresholdFunction,
-    clipping.HardtanhFunction,
-    clipping.HardsigmoidFunction,
-    clipping.ShrinkFunction,
+    relu.ThresholdFunction,
+    hard.HardtanhFunction,
+    hard.HardsigmoidFunction,
+    shrink.ShrinkFunction,
 ):
     _op.stock_masks_by = "input", None

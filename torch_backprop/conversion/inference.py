@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_backprop.core import paths, private, routing
+from torch_backprop.core import paths, private
+from torch_backprop.core.state import NOTHING, Scope
 
 LARGE = 1 << 16  # elements of a layer's input
 
@@ -28,15 +29,15 @@ def _may_draw(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     return function in _RANDOM
 
 
-ONLY_RANDOM = routing.Scope(only=_may_draw)
+ONLY_RANDOM = Scope(only=_may_draw)
 
 
-def narrowed(scope: routing.Scope, module: nn.Module, args: Any) -> routing.Scope:
+def narrowed(scope: Scope, module: nn.Module, args: Any) -> Scope:
     """The part of the scope that is worth routing."""
     is_rerun_later = private.inside_function_forward() and not torch.is_inference_mode_enabled()  # as by a checkpoint
     if is_rerun_later or paths.kernel_policy() != "auto" or (args and _kernel_wins(module, args[0])):
         return scope
-    return scope._replace(only=_may_draw) if module.training and scope.on else routing.NOTHING
+    return scope._replace(only=_may_draw) if module.training and scope.on else NOTHING
 
 
 def _kernel_wins(module: nn.Module, x: Any) -> bool:

@@ -24,9 +24,10 @@ from torch_backprop.conversion.running import SETTINGS, STOCK, run, settings_of
 from torch_backprop.core import private, routing
 from torch_backprop.core.paths import policy_as_set
 from torch_backprop.core.private import compiler_callback, function_mode_count, jit_tracing
+from torch_backprop.core.state import EVERYTHING, state
 
 _SCRIPT_HOOK = "__prepare_scriptable__"
-_WITHIN_TRAIN_MODE = ONLY_RANDOM, routing.EVERYTHING
+_WITHIN_TRAIN_MODE = ONLY_RANDOM, EVERYTHING
 
 
 def configure(module: Module, **changes: Any) -> None:
@@ -87,7 +88,7 @@ def _entrance(module: Module, previous: Callable[..., Any] | None) -> Any:
         ):
             if not (module.training or function_mode_count()):
                 return type(module).forward(module, *args, **kwargs) if previous is None else previous(*args, **kwargs)
-            if module.training and previous is None and (routing.current.scope, settings.scope) == _WITHIN_TRAIN_MODE:
+            if module.training and previous is None and (state.scope, settings.scope) == _WITHIN_TRAIN_MODE:
                 return routing.enter(ONLY_RANDOM, type(module).forward, (module, *args), kwargs)
         return run(owner() if module is None else module, previous, args, kwargs)
 

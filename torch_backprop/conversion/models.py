@@ -1,15 +1,17 @@
 """`convert` and `revert`, which leave parameters, buffers, hooks and ties as they are."""
 
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch.nn import Module
 from torch.nn.utils import parametrize
 
 from torch_backprop.conversion.interceptor import configure
-from torch_backprop.conversion.selectors import Selectors, is_library_class, listed, selected
-from torch_backprop.core import private, routing
-from torch_backprop.core.twin_modules import TWIN_CLASSES
+from torch_backprop.conversion.selectors import Selectors, functionals_of, is_library_class, listed, selected
+from torch_backprop.core import private
+from torch_backprop.core.state import NOTHING, Scope
+from torch_backprop.nn.twin_modules import TWIN_CLASSES
 
 M = TypeVar("M", bound=Module)
 
@@ -21,18 +23,18 @@ def convert(model: M, exclude: Selectors = None) -> M:
     now reach our functionals. `exclude` leaves parts on PyTorch's. It takes what `use_rule` takes as `where`.
     """
     _check(model)
-    alone, stems = set[Module](), set[str]()
+    alone, twins = set[Module](), set[Callable[..., Any]]()
     for selector in listed(exclude):
         found = selected(model, selector)
         alone.update(module for top in found for module in top.modules())
         if is_library_class(selector):  # it also stands for its functional calls
-            stems.add(routing.stem(selector.__name__))
+            twins.update(functionals_of(selector))
         elif not found:
             raise ValueError(f"exclude={selector!r} matches nothing in the model")
     for module in filter(_has_calls_to_route, model.modules()):
-        is_layer = is_library_class(type(module)) and not private.has_children(module)  # a Conv1d is no Conv2d
-        scope = routing.Scope(excluded=frozenset(() if is_layer else stems))
-        configure(module, scope=routing.NOTHING if module in alone else scope)
+        is_layer = is_library_class(type(module)) and not private.has_children(module)  # a ReLU6 calls hardtanh
+        scope = Scope(excluded=frozenset(() if is_layer else twins))
+        configure(module, scope=NOTHING if module in alone else scope)
     return model
 
 

@@ -11,12 +11,14 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from torch_backprop.conversion import inference
-from torch_backprop.core import ledger, private, routing
-from torch_backprop.core.twin_modules import may_take_fast_path
+from torch_backprop.core import private, routing
+from torch_backprop.core.state import Scope, state
+from torch_backprop.memory import policy
+from torch_backprop.nn.twin_modules import may_take_fast_path
 
 
 class Settings(NamedTuple):
-    scope: routing.Scope | None = None  # None unless it is converted or excluded
+    scope: Scope | None = None  # None unless it is converted or excluded
     rules: tuple[Any, ...] = ()  # each is a `rules.interception.Binding`
 
 
@@ -46,12 +48,12 @@ def run(module: Module, previous: Callable[..., Any] | None, args: Any, kwargs: 
     return _converted(module, settings.scope, forward, given, kwargs)
 
 
-def _converted(module: Module, scope: routing.Scope | None, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _converted(module: Module, scope: Scope | None, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if scope is None:
         return forward(*args, **kwargs)
     if not module.training and may_take_fast_path(module, args, kwargs):
         return routing.unrouted(forward, *args, **kwargs)
-    is_watched = ledger.current.watch is not None and (routing.is_innermost() or routing.is_routing())
+    is_watched = state.watch is not None and (routing.is_innermost() or routing.is_routing())
     if not is_watched and (private.module_is_traced() or private.recording_a_graph()):
         return forward(*args, **kwargs)
     if not is_grad_enabled():
@@ -60,7 +62,7 @@ def _converted(module: Module, scope: routing.Scope | None, forward: Any, args: 
         return forward(*args, **kwargs)
     if is_watched or not (scope.on and is_grad_enabled()) or _is_one_layer(module, forward):
         return routing.enter(scope, forward, args, kwargs)
-    return routing.enter_watched(scope, forward, args, kwargs)
+    return policy.watched((*args, *kwargs.values()), routing.enter, scope, forward, args, kwargs)
 
 
 def _is_one_layer(module: Module, forward: Any) -> bool:

@@ -2,10 +2,12 @@
 
 import fnmatch
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import nn
+
+from torch_backprop.core.twins import MODULES
 
 Selector = str | re.Pattern[str] | type[nn.Module] | nn.Module
 Selectors = Selector | Sequence[Selector] | None
@@ -33,3 +35,9 @@ def _matches(selector: Any, name: str, module: nn.Module) -> bool:
     if isinstance(selector, nn.Module):
         return selector is module
     raise TypeError(f"`where` and `exclude` take types, names, regular expressions and modules, not {selector!r:.80}")
+
+
+def functionals_of(kind: type[nn.Module]) -> tuple[Callable[..., Any], ...]:
+    """The twins that this kind of module stands for, by its nearest base that has any."""
+    kind = getattr(kind, "cls_to_become", None) or kind
+    return next((MODULES[base] for base in kind.__mro__ if base in MODULES), ())

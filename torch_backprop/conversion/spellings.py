@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_backprop.core import route
+from torch_backprop.core.routing import route
 from torch_backprop.nn import functional as ours
 
 
@@ -59,7 +59,7 @@ route(ours.multiply_, *_named("mul_", "multiply_", "__imul__"), only_with_gradie
 route(ours.cat, *_named("cat", "concat", "concatenate"), only_with_gradients=True)
 
 route(ours.matmul, *_named("matmul", "__matmul__"))
-route(_addmm, *_named("addmm"))
+route(ours.linear, *_named("addmm"), through=lambda _: _addmm)
 route(ours.relu, *_named("relu"))
 route(ours.selu, torch.selu)
 route(ours.celu, torch.celu)
@@ -68,11 +68,12 @@ route(ours.tanh, *_named("tanh"))
 route(ours.sign, *_named("sign"))
 route(ours.round, *_named("round"))
 route(ours.flatten, *_named("flatten"))
-route(_with_dtype(ours.softmax), *_named("softmax"))
-route(_with_dtype(ours.log_softmax), *_named("log_softmax"))
+route(ours.softmax, *_named("softmax"), through=_with_dtype)
+route(ours.log_softmax, *_named("log_softmax"), through=_with_dtype)
 for _name in ("relu", "leaky_relu", "elu", "celu", "selu", "hardtanh", "threshold"):
-    route(_in_place(getattr(ours, _name)), getattr(F, f"{_name}_"), *_named(f"{_name}_"))
+    route(getattr(ours, _name), getattr(F, f"{_name}_"), *_named(f"{_name}_"), through=_in_place)
 for _name in ("max_pool1d", "max_pool2d", "max_pool3d"):
     route(getattr(ours, _name), getattr(torch, _name))
-    route(_with_indices(getattr(ours, _name)), getattr(F, f"{_name}_with_indices"))
-    route(_adaptive_with_indices(getattr(ours, f"adaptive_{_name}")), getattr(F, f"adaptive_{_name}_with_indices"))
+    route(getattr(ours, _name), getattr(F, f"{_name}_with_indices"), through=_with_indices)
+    _name = f"adaptive_{_name}"
+    route(getattr(ours, _name), getattr(F, f"{_name}_with_indices"), through=_adaptive_with_indices)

@@ -1,4 +1,4 @@
-"""`apply`: the one door through which every op runs."""
+"""`apply`, through which every op runs."""
 
 from typing import Any
 
@@ -7,9 +7,10 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.overrides import has_torch_function_unary
 
-from torch_backprop.core import paths, private, replay, routing, writes
-from torch_backprop.core.function import Context, Function
+from torch_backprop.core import extensions, paths, private, routing
+from torch_backprop.core.function import Function, run_forward
 from torch_backprop.core.layout import is_dense
+from torch_backprop.core.state import state
 from torch_backprop.core.transforms import transformed
 from torch_backprop.core.variants import HALF, in_place, narrow, widen, widened
 
@@ -21,8 +22,8 @@ def apply(op: type[Function], *args: Any, inplace: bool = False) -> Any:
         return _apply_to_a_copy(op, args) if inplace else _apply_traced(op, args)
     if has_torch_function_unary(None) and routing.is_innermost():  # it would take our bookkeeping for the program's
         return routing.unrouted(apply, op, *args, inplace=inplace)
-    if routing.current.rules is not None:
-        op, args = routing.current.rules.replace(op, args)
+    if state.rules is not None:
+        op, args = state.rules.replace(op, args)
     half = op.needs_float32 and x.dtype in HALF
     if inplace and (half or not _safe_to_overwrite(x, args[1:])):
         return _apply_to_a_copy(op, args)
@@ -31,12 +32,8 @@ def apply(op: type[Function], *args: Any, inplace: bool = False) -> Any:
     if torch.is_grad_enabled():
         for arg in args:
             if isinstance(arg, Tensor) and arg.requires_grad:
-                if not inplace:
-                    return replay.apply(op, args, op.apply)
-                if op.overwrites:
-                    return replay.apply(op, args, in_place(op).apply, inplace=True)
-                return replay.apply_over(op, args)
-    return (in_place(op) if inplace else op).forward(Context((False,) * len(args)), *args)
+                return extensions.memory.apply(op, args, inplace)
+    return run_forward((in_place(op) if inplace else op).forward, args)[0]
 
 
 def _apply_to_a_copy(op: type[Function], args: tuple[Any, ...]) -> Tensor:
@@ -44,7 +41,7 @@ def _apply_to_a_copy(op: type[Function], args: tuple[Any, ...]) -> Tensor:
     x = args[0] if is_compiling() else private.past_its_hooks(args[0])
     y = apply(op, *[x.clone() if arg is args[0] else arg for arg in args])
     if not is_compiling():
-        writes.announce(Tensor.copy_, args, {})
+        extensions.memory.before_write(args[0])
     return args[0].copy_(y)
 
 
@@ -68,12 +65,8 @@ def _safe_to_overwrite(x: Tensor, others: tuple[Any, ...]) -> bool:
         and not private.tracer_active()
         and paths.plain(x)
         and is_dense(x)
-        and not any(isinstance(other, Tensor) and _share_memory(x, other) for other in others)
+        and not any(paths.share_memory(x, other) for other in others)
     )
-
-
-def _share_memory(x: Tensor, other: Tensor) -> bool:
-    return paths.plain(other) and other.untyped_storage() is x.untyped_storage()
 
 
 def _distinct(args: tuple[Any, ...]) -> list[Any]:

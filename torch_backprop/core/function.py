@@ -1,12 +1,17 @@
 """The base class of every op, and the context that its two passes share."""
 
 import enum
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction, FunctionCtx
 from torch.compiler import is_dynamo_compiling
+
+from torch_backprop.core import extensions, private
+from torch_backprop.core.interrupts import with_attribute
+from torch_backprop.core.state import state
 
 
 class Context:
@@ -22,6 +27,17 @@ class Context:
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
         self.saved_tensors = tensors
+
+    def hand_to(self, outer: "Context", tensors: Sequence[Any]) -> None:
+        """Become `outer.inner`, for an op that wraps another. The outer context saves these in place of our tensors."""
+        outer.save_for_backward(*tensors)
+        outer.inner, self.saved_tensors = self, ()
+
+    def holding(self, tensors: Sequence[Any], needs: tuple[bool, ...] | None = None) -> "Context":
+        """A copy to run `backward` on."""
+        ctx = Context(())
+        vars(ctx).update(vars(self), saved_tensors=tuple(tensors), needs_input_grad=needs or self.needs_input_grad)
+        return ctx
 
     if TYPE_CHECKING:  # ops note shapes and options on the context
 
@@ -41,18 +57,30 @@ class Kept(enum.Enum):
 _PROMISES = ("replayable", "joins_inputs", "overwrites", "kept_by_stock", "stock_masks_by")
 
 
+def _save_for_backward(ctx: Any, *values: Any) -> None:
+    FunctionCtx.save_for_backward(ctx, *extensions.memory.pack_saved(ctx, values))
+
+
+def _saved_tensors(ctx: Any, stored: Any = BackwardCFunction.saved_tensors) -> tuple[Any, ...]:
+    tensors = stored.__get__(ctx)
+    return tensors if ctx.packings is None else extensions.memory.unpack_saved(ctx, tensors)
+
+
 class Function(torch.autograd.Function):
     """An op with a hand-coded backward pass. Run it with `core.apply`.
 
-    The class attributes opt in to shared machinery. The first three are promises about one `forward`, so a subclass
-    that overrides it does not inherit them.
+    The class attributes opt in to shared machinery. `replayable`, `joins_inputs` and `overwrites` are promises about
+    one `forward`, so a subclass that overrides it does not inherit them.
     """
+
+    family: ClassVar[str | None] = None
+    """The kind of layer that it is, by which a rule finds it."""
 
     replayable: ClassVar[bool] = False
     """Pure, and cheap to rerun: where its inputs are held anyway, later ops save a recipe in place of its output."""
 
     joins_inputs: ClassVar[bool] = False
-    """Its inputs take no more room than its output, so a recipe may hold them even if nothing else does."""
+    """Its inputs take no more memory than its output, so a recipe may hold them even if nothing else does."""
 
     overwrites: ClassVar[bool] = False
     """Backward needs no large input or output, so an in-place call may overwrite the first without keeping a copy."""
@@ -85,15 +113,48 @@ class Function(torch.autograd.Function):
     def widens() -> bool:
         return False
 
+    @classmethod
+    def apply(cls, *args: Any, **kwargs: Any) -> Any:
+        """Autograd makes a context class for each Function. On first use, ours learn to save masks as bits."""
+        if not hasattr(context := private.context_class(cls), "packings"):
+            context.save_for_backward, context.saved_tensors = _save_for_backward, property(_saved_tensors)
+            context.packings = None
+        return super().apply(*args, **kwargs)
+
+
+private.never_compile_alone(Function.apply.__code__)
+
 
 def is_replayable(op: type[Function]) -> bool:
     """False also once `forward` has been replaced at run time."""
     return op.replayable and op.forward is op.promised_forward and (op.wraps is None or is_replayable(op.wraps))
 
 
+class Destination(NamedTuple):
+    """A tensor that one call of a `forward` may write its result over."""
+
+    tensor: Tensor
+    ctx: Context
+    code: object
+
+
+def forward_into(out: Tensor, forward: Callable[..., Any], ctx: Context, args: Sequence[Any]) -> Any:
+    offered = Destination(out, ctx, getattr(forward, "__code__", None))
+    return with_attribute(state, "destination", offered, forward, ctx, *args)
+
+
+def run_forward(
+    forward: Callable[..., Any], args: Sequence[Any], needs: tuple[bool, ...] = (), out: Tensor | None = None
+) -> tuple[Any, Context]:
+    """Run a `forward` outside autograd, by default for no gradient. Returns its result and its context."""
+    ctx = Context(needs or (False,) * len(args))
+    return forward(ctx, *args) if out is None else forward_into(out, forward, ctx, args), ctx
+
+
 def destination(ctx: Context) -> Tensor | None:
-    """The tensor that `forward` should write its result into, or None for a new one.
+    """The tensor that `forward` may write its result into, or None. A formula that ends `forward` finds it by itself.
 
     It may be the first input's own memory, so write to it last.
     """
-    return None if is_dynamo_compiling() else getattr(ctx, "destination", None)
+    offered = None if is_dynamo_compiling() else state.destination
+    return offered.tensor if offered is not None and offered.ctx is ctx else None

@@ -11,6 +11,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
+
+from torch_backprop.core import private
 
 
 def with_setting(
@@ -40,7 +43,7 @@ def without_autocast(device: str, function: Callable[..., Any], *args: Any) -> A
     return with_setting(change, torch.is_autocast_enabled(device), False, function, *args)
 
 
-def finish_context_managers(error: BaseException) -> None:
+def _finish_context_managers(error: BaseException) -> None:
     """Run now the cleanup of any `@contextmanager` that was caught on its way in or out.
 
     It would otherwise run whenever the traceback is freed. PyTorch's own would then put a mode back on the stack.
@@ -50,3 +53,32 @@ def finish_context_managers(error: BaseException) -> None:
             generator := getattr(frame.f_locals.get("self"), "gen", None)
         ):
             generator.close()
+
+
+def with_mode(mode: TorchFunctionMode, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    before = private.function_modes()
+    try:
+        private.push_function_mode(mode)
+        result = function(*args, **kwargs)
+        private.pop_function_mode()
+    except BaseException as error:
+        _finish_context_managers(error)
+        while private.function_mode_count():
+            private.pop_function_mode()
+        for each in before:
+            private.push_function_mode(each)
+        raise
+    return result
+
+
+def without_mode(mode: object, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """`mode` is the innermost."""
+    try:
+        private.pop_function_mode()
+        result = function(*args, **kwargs)
+        private.push_function_mode(mode)
+    except BaseException:
+        if private.innermost_function_mode() is not mode:
+            private.push_function_mode(mode)
+        raise
+    return result

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_backprop.core import private
-from torch_backprop.core.paths import eager, remembered
+from torch_backprop.core.paths import cached, eager
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -81,7 +81,7 @@ def memory_format(tensor: Tensor) -> torch.memory_format:
     return _memory_format(tensor.shape, tensor.stride())
 
 
-@remembered
+@cached
 def _memory_format(shape: Sequence[int], strides: Sequence[int]) -> torch.memory_format:
     dims = len(shape)
     if dims not in _CHANNELS_LAST or strides[1] == 0 or 0 in shape:
@@ -115,6 +115,11 @@ def joint_format(x: Tensor, weight: Tensor) -> torch.memory_format:
     """A convolution's result is channels-last if either operand is."""
     form = memory_format(x)
     return memory_format(weight) if form == torch.contiguous_format else form
+
+
+def reshaped(temporary: Tensor, shape: Sequence[int]) -> Tensor:
+    """Reshape a contiguous temporary. If a Function returned a true view, its output could not be edited in place."""
+    return private.unsafe_view(temporary, shape)
 
 
 def arranged(tensor: Tensor, form: torch.memory_format, dtype: torch.dtype | None = None) -> Tensor:

@@ -1,4 +1,4 @@
-"""Which path a call may take. Kernels, bit packing and replay need real memory and nobody tracing the ops."""
+"""Which path a call may take. Kernels, bit packing and replay need real memory, and no tracer watching the ops."""
 
 import functools
 import os
@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from torch_backprop.core import private
-from torch_backprop.core.switch import Switch
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -22,6 +21,8 @@ policy_as_set = private.environment_reader(_POLICY)
 # Below these element counts the bookkeeping costs more than it gains.
 PACKING_ELEMENTS = 1 << 13
 REPLAY_ELEMENTS = 1 << 16
+
+BLOCK_ON_CPU, BLOCK_ELSEWHERE = 1 << 16, 1 << 24  # elements of a temporary, where work is cut into blocks
 
 
 @functools.cache
@@ -35,16 +36,7 @@ def _parsed(policy: bytes | str | None) -> str:
 
 
 def kernel_policy() -> str:
-    return (os.environ.get(_POLICY) or "auto").lower() if is_compiling() else _parsed(policy_as_set())
-
-
-formulas_only = Switch()
-"""While it is on, no kernel runs."""
-
-
-def eager_policy() -> str:
-    """The kernel policy, or "never" where something is watching the ops."""
-    return "never" if is_dynamo_compiling() or private.watched() or formulas_only.is_on else _parsed(policy_as_set())
+    return (os.environ.get(_POLICY) or "auto").lower() if is_dynamo_compiling() else _parsed(policy_as_set())
 
 
 def forced() -> bool:
@@ -68,34 +60,23 @@ def plain(tensor: Tensor) -> bool:
     )
 
 
+def has_memory(tensor: Tensor) -> bool:
+    """May a kernel read it? Kernels record no history, so a pass that is itself differentiated runs the formulas."""
+    return plain(tensor) and not (tensor.requires_grad and torch.is_grad_enabled()) and tensor.data_ptr() != 0
+
+
+def share_memory(x: Tensor, other: object) -> bool:
+    return isinstance(other, Tensor) and plain(other) and other.untyped_storage() is x.untyped_storage()
+
+
 def readable(tensor: Tensor) -> bool:
     """May Python look at the values, without stalling a GPU or misleading a tracer?"""
     return eager() and tensor.is_cpu and plain(tensor)
 
 
-def worth_packing(tensor: Tensor) -> bool:
-    return tensor.numel() >= (1 if forced() else PACKING_ELEMENTS) and plain(tensor)
-
-
 def replay_threshold() -> int:
     """The fewest elements that are worth replaying."""
     return 1 if forced() else REPLAY_ELEMENTS
-
-
-def kernel_address(tensor: Tensor) -> int:
-    """Where a kernel finds the tensor's first element, or 0 if no kernel may read it.
-
-    Kernels record no history, so a backward pass that is itself differentiated runs the formulas.
-    """
-    kind = type(tensor)
-    if kind is not Tensor and kind is not torch.nn.Parameter and private.overrides_operators(kind):
-        return 0
-    if not tensor.is_cpu or tensor.is_neg() or tensor.is_nested or (torch.is_grad_enabled() and tensor.requires_grad):
-        return 0
-    try:
-        return tensor.data_ptr() if private.has_own_memory(tensor) else 0
-    except RuntimeError:  # such as a sparse tensor
-        return 0
 
 
 def differentiating() -> bool:
@@ -104,10 +85,10 @@ def differentiating() -> bool:
 
 
 def in_blocks(count: int, each: int, like: Tensor) -> Iterable[Tensor]:
-    """The numbers up to `count`, few enough at a time that temporaries of `each` elements for each stay small."""
+    """The numbers up to `count`, in blocks. If each number needs `each` temporary elements, a block's stay small."""
     if is_compiling():  # a compiler makes no such temporaries, and a loop would tie its code to one size
         return [torch.arange(count, device=like.device)]
-    step = max(max(like.numel() // 64, 1 << 16 if like.is_cpu else 1 << 24) // each, 1)
+    step = max(max(like.numel() // 64, BLOCK_ON_CPU if like.is_cpu else BLOCK_ELSEWHERE) // each, 1)
     return (torch.arange(start, min(start + step, count), device=like.device) for start in range(0, count, step))
 
 
@@ -119,15 +100,15 @@ def without_history(x: Tensor) -> Tensor:
     return x if is_compiling() or private.tracer_active() else x.detach()
 
 
-def remembered(function: Callable[P, R]) -> Callable[P, R]:
+def cached(function: Callable[P, R]) -> Callable[P, R]:
     """Cache a pure function of shapes and options. Tracers, whose sizes may be symbols, and lists go past the cache."""
-    cached = functools.lru_cache(maxsize=1024, typed=True)(function)
+    lookup_table = functools.lru_cache(maxsize=1024, typed=True)(function)
 
     @functools.wraps(function)
     def lookup(*args: P.args, **kwargs: P.kwargs) -> R:
         if not is_compiling():
             try:
-                return cached(*args, **kwargs)  # type: ignore[arg-type]
+                return lookup_table(*args, **kwargs)  # type: ignore[arg-type]
             except TypeError:  # unhashable
                 pass
         return function(*args, **kwargs)

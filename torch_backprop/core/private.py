@@ -1,4 +1,4 @@
-"""Every private PyTorch name that the library uses. `tests/test_private.py` pins what each one does.
+"""Every private PyTorch name that the library uses. `tests/core/test_private.py` checks the subtler assumptions.
 
 Those that every op calls are bound directly, which spares a Python call.
 """
@@ -171,6 +171,11 @@ def mutates_arguments(function: Any) -> bool:
     return isinstance(function, torch._ops.OpOverload) and function._schema.is_mutable
 
 
+def context_class(function: Any) -> Any:
+    """The class of the contexts, and so of the graph nodes, that autograd makes for this Function."""
+    return function._backward_cls
+
+
 def function_of(node: Node) -> type | None:
     """The autograd Function behind a graph node, or None for PyTorch's built-in ops."""
     return getattr(node, "_forward_cls", None)
@@ -199,8 +204,8 @@ def clamp_passes_at_its_bound() -> bool:
         return bool(x.clamp_min(0).grad_fn(torch.ones_like(x)))  # type: ignore[misc, operator]
 
 
-def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """Reshape a contiguous temporary. A Function that returned a true view could not be edited in place."""
+def unsafe_view(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """A view that autograd takes for a new tensor."""
     return torch.ops.aten._unsafe_view(tensor, shape)
 
 
@@ -218,14 +223,9 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
-def check_input_dim(module: Any, x: Tensor) -> None:
-    """Raise a module's own error if the input has the wrong number of dimensions."""
-    module._check_input_dim(x)
-
-
-def map_tensors(function: Any, values: Any) -> Any:
+def map_tensors(function: Any, values: Any, kind: type = Tensor) -> Any:
     """Apply a function to the tensors in any nesting of containers."""
-    return torch.utils._pytree.tree_map_only(Tensor, function, values)
+    return torch.utils._pytree.tree_map_only(kind, function, values)
 
 
 def tensor_leaves(values: Any) -> list[Tensor]:

@@ -1,110 +1,72 @@
 """The one mode that sends a forward pass's calls to our twins, for `convert`, for rules and for twin modules."""
 
-import functools
 import inspect
 import math
-import re
 import sys
-import threading
 from collections.abc import Callable, Iterable
+from inspect import Parameter
 from types import CodeType, FrameType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 import torch.utils.checkpoint
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
-from torch_backprop.core import ledger, modes, paths, private, recycling, replay, writes
+from torch_backprop.core import extensions, private
 from torch_backprop.core.function import Function
-from torch_backprop.core.interrupts import with_attribute
+from torch_backprop.core.interrupts import with_attribute, with_mode, without_mode
+from torch_backprop.core.state import EVERYTHING, Scope, state
 
 
 class _Route(NamedTuple):
     twin: Callable[..., Any]
+    call: Callable[..., Any]  # the twin, or a function that adapts one spelling's arguments to it
     keywords: frozenset[str]
     positional: float  # the most that it takes
     only_with_gradients: bool
 
 
 _ROUTES: dict[Any, _Route] = {}
-_OURS: set[Any] = set()
+
+OPS: dict[Any, type[Function] | None] = {}
+"""Each twin, and the op that it applies, if there is one."""
 
 
-def route(twin: Callable[..., Any], *spellings: Any, only_with_gradients: bool = False) -> None:
-    """Send these functions to `twin`. Calls with arguments that it lacks, such as `out=`, stay with PyTorch."""
-    parameters = inspect.signature(twin).parameters.values()
-    kinds = [parameter.kind for parameter in parameters]
-    positional = (
-        math.inf if inspect.Parameter.VAR_POSITIONAL in kinds else kinds.count(inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    )
-    keywords = frozenset(parameter.name for parameter in parameters)
-    _ROUTES.update(dict.fromkeys(spellings, _Route(twin, keywords, positional, only_with_gradients)))
-    _OURS.add(twin)
+def route(twin: Callable[..., Any], *spellings: Any, through: Any = None, only_with_gradients: bool = False) -> None:
+    """Send these functions to `twin`, or to `through(twin)`. Calls that it cannot take, as with `out=`, stay."""
+    call = twin if through is None else through(twin)
+    parameters = inspect.signature(call).parameters
+    kinds = [parameter.kind for parameter in parameters.values()]
+    most = math.inf if Parameter.VAR_POSITIONAL in kinds else kinds.count(Parameter.POSITIONAL_OR_KEYWORD)
+    _ROUTES.update(dict.fromkeys(spellings, _Route(twin, call, frozenset(parameters), most, only_with_gradients)))
 
 
-def is_ours(function: Any) -> bool:
-    return function in _OURS
+def twin_of(function: Any) -> Any:
+    """The twin that one of PyTorch's functions is routed to. Any other function comes back as it is."""
+    return _ROUTES[function].twin if function in _ROUTES else function
 
 
 def twin_for(function: Any, args: Any, kwargs: dict[str, Any]) -> Callable[..., Any] | None:
     """Our function for this call of one of PyTorch's, if we have one that takes these arguments."""
     if function not in _ROUTES:
         return None
-    twin, keywords, positional, only_with_gradients = _ROUTES[function]
+    _, call, keywords, positional, only_with_gradients = _ROUTES[function]
     wanted = not only_with_gradients or records_history((*args, *kwargs.values()))
-    return twin if wanted and len(args) <= positional and keywords.issuperset(kwargs) else None
+    return call if wanted and len(args) <= positional and keywords.issuperset(kwargs) else None
 
 
 def records_history(values: Iterable[Any]) -> bool:
     for value in values:
-        if (
-            value.requires_grad
-            if isinstance(value, Tensor)
-            else type(value) in (list, tuple) and records_history(value)
-        ):
+        is_list = type(value) in (list, tuple)
+        if (is_list and records_history(value)) or (isinstance(value, Tensor) and value.requires_grad):
             return torch.is_grad_enabled()
     return False
 
 
-@functools.cache
-def stem(name: str) -> str:
-    """What a layer's names have in common: "conv" for Conv2d, conv2d and ConvFunction."""
-    return re.sub(r"([123]d)?(withindices|function)?$", "", name.lower().replace("_", ""))
-
-
-class Scope(NamedTuple):
-    """Which of a module's calls go to our twins."""
-
-    on: bool = True
-    excluded: frozenset[str] = frozenset()  # by stem
-    only: Callable[[Any, Any, dict[str, Any]], bool] | None = None
-
-    def takes(self, function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-        wanted = self.on and (self.only is None or self.only(function, args, kwargs))
-        return wanted and not (self.excluded and stem(function.__name__) in self.excluded)
-
-
-EVERYTHING, NOTHING = Scope(), Scope(on=False)
-
-
-class Rules(Protocol):
-    """The rules of the module that is running."""
-
-    def want(self, function: Any) -> bool: ...
-
-    def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any: ...
-
-    def replace(self, op: type[Function], args: tuple[Any, ...]) -> tuple[type[Function], tuple[Any, ...]]:
-        """Given an op and its arguments, those to apply instead."""
-
-
-class _Current(threading.local):
-    scope = NOTHING
-    rules: Rules | None = None
-
-
-current = _Current()
+def in_scope(scope: Scope, function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    wanted = scope.on and (scope.only is None or scope.only(function, args, kwargs))
+    return wanted and twin_of(function) not in scope.excluded
 
 
 class _Routing(TorchFunctionMode):
@@ -112,21 +74,16 @@ class _Routing(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():
             return function(*args, **kwargs)
-        scope, rules = current.scope, current.rules
+        scope, rules = state.scope, state.rules
         if rules is not None and rules.want(function):
             return rules.call(function, args, kwargs)
-        if function in _ROUTES and (scope == EVERYTHING or scope.takes(function, args, kwargs)):
+        if function in _ROUTES and (scope == EVERYTHING or in_scope(scope, function, args, kwargs)):
             twin = twin_for(function, args, kwargs)
             if twin is not None and not rerun_would_miss(enter.__code__):
                 return twin(*args, **kwargs)
-        if function in _OURS or ledger.current.watch is None:
+        if function in OPS or state.watch is None:
             return function(*args, **kwargs)
-        if getattr(function, "__name__", "") == "__get__" and function not in writes.ESCAPES:
-            return function(*args, **kwargs)
-        if scope.on:
-            return replay.call_stock(function, args, kwargs)
-        writes.announce(function, args, kwargs)  # a part that is left alone may still edit what others saved
-        return function(*args, **kwargs)
+        return extensions.memory.call_stock(function, args, kwargs, replay=scope.on)
 
 
 _MODE = _Routing()
@@ -141,27 +98,14 @@ def is_innermost() -> bool:
 
 
 def under_the_mode(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    return function(*args, **kwargs) if is_innermost() else modes.under(_MODE, function, args, kwargs)
+    return function(*args, **kwargs) if is_innermost() else with_mode(_MODE, function, args, kwargs)
 
 
 def enter(scope: Scope, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Run a module's forward with these calls routed."""
-    if scope == current.scope and private.innermost_function_mode() is _MODE:
+    if scope == state.scope and private.innermost_function_mode() is _MODE:
         return forward(*args, **kwargs)
-    return with_attribute(current, "scope", scope, under_the_mode, forward, args, kwargs)
-
-
-def enter_watched(scope: Scope, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """Likewise, as a whole forward pass, in which replay is told of every write."""
-    activations = [x for x in (*args, *kwargs.values()) if type(x) is Tensor and x.requires_grad and paths.plain(x)]
-    watch = ledger.Watch([x.untyped_storage() for x in activations])
-
-    def watched() -> Any:
-        result = with_attribute(ledger.current, "watch", watch, enter, scope, forward, args, kwargs)
-        watch.end()
-        return result
-
-    return recycling.in_forward_pass(watched)
+    return with_attribute(state, "scope", scope, under_the_mode, forward, args, kwargs)
 
 
 _RERUNNERS = (torch.utils.checkpoint.__file__, torch.autograd.function.__file__)
@@ -187,11 +131,11 @@ def unrouted(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call the function as it would run outside any converted model. Replay does not see what it writes."""
     if torch.compiler.is_compiling() or not is_innermost():
         return function(*args, **kwargs)
-    return modes.without_innermost(_MODE, function, args, kwargs)
+    return without_mode(_MODE, function, args, kwargs)
 
 
 def past_the_mode(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call a twin with the innermost mode set aside. Rules, and a mode that is not ours, get to see the call."""
-    if current.rules is None and private.innermost_function_mode() is _MODE:
-        return modes.without_innermost(_MODE, function, args, kwargs)
+    if state.rules is None and private.innermost_function_mode() is _MODE:
+        return without_mode(_MODE, function, args, kwargs)
     return handle_torch_function(function, (), *args, **kwargs)

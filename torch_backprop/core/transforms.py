@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_backprop.core import private
-from torch_backprop.core.function import Context, Function
+from torch_backprop.core.function import Context, Function, run_forward
 from torch_backprop.core.variants import as_tuple
 
 
@@ -27,8 +27,7 @@ class _Call:
         args, needs = list(self.args), [False] * len(self.args)
         for slot, tensor, need in zip(self.slots, tensors, needed, strict=True):
             args[slot], needs[slot] = tensor, need
-        ctx = Context(tuple(needs))
-        return self.op.forward(ctx, *args), ctx
+        return run_forward(self.op.forward, args, tuple(needs))
 
     def backward(self, ctx: Context, dy: Sequence[Tensor]) -> list[Tensor | None]:
         gradients = as_tuple(self.op.backward(ctx, *dy))

@@ -6,21 +6,25 @@ from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.overrides import has_torch_function_unary
 
-from torch_backprop.core import private, replay
+from torch_backprop.core import extensions, private
+from torch_backprop.core.function import Function
 from torch_backprop.core.interrupts import without_autocast
-from torch_backprop.core.routing import past_the_mode, route
+from torch_backprop.core.routing import OPS, past_the_mode, route
 from torch_backprop.core.scalars import EVERYDAY, Slots, as_plain, option_slots
-from torch_backprop.core.switch import Switch
+from torch_backprop.core.state import state
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 TWINS: dict[Callable[..., Any], Callable[..., Any]] = {}
 """PyTorch's functions, each mapped to ours."""
+
+MODULES: dict[type[nn.Module], tuple[Callable[..., Any], ...]] = {}
+"""Each module that has a twin, or is one of our own, and the functionals that it stands for."""
 
 _FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
@@ -36,14 +40,14 @@ class Autocast(enum.Enum):
     REFUSED_OFF_CPU = ("float32", "refuse")
 
 
-stock_only = Switch()
-"""While it is on, every twin runs PyTorch's own op."""
-
-
 def twin(
-    stock: Callable[..., Any], autocast: Autocast | None = Autocast.KEEP, lead: int = 0
+    stock: Callable[..., Any],
+    op: type[Function] | None = None,
+    *modules: type[nn.Module],
+    autocast: Autocast | None = Autocast.KEEP,
+    lead: int = 0,
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """Declare a functional the twin of `stock`, whose signature it shares.
+    """Declare a functional the twin of `stock`, whose signature it shares. It applies `op`, and `modules` call it.
 
     The functional sees only dense tensors, already cast for autocast, and Python's own numbers. Argument number `lead`
     is floating-point and not empty. It returns `NotImplemented` for arguments that it does not cover, and `stock` runs
@@ -65,7 +69,7 @@ def twin(
             if not isinstance(x, Tensor):
                 x = x[0] if isinstance(x, (list, tuple)) and x and isinstance(x[0], Tensor) else None
             result: Any = NotImplemented
-            stays_stock = private.exporting() if compiling else private.jit_tracing() or stock_only.is_on
+            stays_stock = private.exporting() if compiling else private.jit_tracing() or state.stock_only
             if x is not None and x.dtype in _FLOATS and not stays_stock:
                 given = _prepared(enumerate(args), args, options, x)
                 named = _prepared(kwargs.items(), kwargs, options, x) if kwargs else kwargs
@@ -77,12 +81,15 @@ def twin(
                     result = ours(*given, **named)
             if result is not NotImplemented:
                 return result
-            return stock(*args, **kwargs) if compiling else replay.call_stock(stock, args, kwargs)
+            return stock(*args, **kwargs) if compiling else extensions.memory.call_stock(stock, args, kwargs)
 
-        if "<locals>" in ours.__qualname__:  # one of a family, such as conv2d: pickle finds it by this name
+        functional.__module__ = "torch_backprop.nn.functional"  # where pickle will look for it
+        if "<locals>" in ours.__qualname__:  # one of several, such as conv2d
             functional.__name__ = functional.__qualname__ = stock.__name__
         vars(functional).update(__prepare_scriptable__=functools.partial(_refuse_torchscript, functional.__name__))
-        TWINS[stock] = functional
+        TWINS[stock], OPS[functional] = functional, op
+        for module in modules:
+            MODULES[module] = (*MODULES.get(module, ()), functional)
         route(functional, stock)
         return functional
 

@@ -1,14 +1,13 @@
 """The half-precision and in-place forms of an op, derived from its one plain definition."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_backprop.core import ledger
-from torch_backprop.core.function import Context, Function, destination
+from torch_backprop.core import extensions
+from torch_backprop.core.function import Context, Function, destination, forward_into, run_forward
 
 HALF = (torch.float16, torch.bfloat16)
 
@@ -30,45 +29,29 @@ def subclass(op: type[Function], **members: Any) -> type[Function]:
     return type(op.__name__, (op,), {"__module__": op.__module__, "wraps": op, **members})
 
 
-def _keep(ctx: Context, inner: Context, tensors: Sequence[Tensor | None]) -> None:
-    """Move what an op left on a stand-in context to the real one."""
-    ctx.save_for_backward(*tensors)
-    ctx.notes = {**vars(inner), "saved_tensors": ()}
-
-
-def _recall(ctx: Context, tensors: tuple[Any, ...]) -> Context:
-    inner = Context(())
-    vars(inner).update(ctx.notes, saved_tensors=tensors)
-    return inner
-
-
 @functools.cache
 def widened(op: type[Function]) -> type[Function]:
     """Computes in float32, and saves the half-precision originals."""
 
     def forward(ctx: Context, *args: Any) -> Any:
-        inner, wide_args = Context(ctx.needs_input_grad), [widen(arg) for arg in args]
-        wide_y = op.forward(inner, *wide_args)
+        wide_args = [widen(arg) for arg in args]
+        wide_y, inner = run_forward(op.forward, wide_args, ctx.needs_input_grad)
         y = narrow(wide_y, args[0].dtype)
         pairs = zip((*wide_args, *as_tuple(wide_y)), (*args, *as_tuple(y)), strict=True)
         originals = {id(wide): original for wide, original in pairs}
-        _keep(ctx, inner, [originals.get(id(saved), saved) for saved in inner.saved_tensors])
+        inner.hand_to(ctx, [originals.get(id(saved), saved) for saved in inner.saved_tensors])
         return y
 
     def backward(ctx: Context, *dy: Tensor) -> Any:
-        inner = _recall(ctx, tuple(map(widen, ctx.saved_tensors)))
+        inner = ctx.inner.holding([widen(saved) for saved in ctx.saved_tensors])
         return op.backward(inner, *map(widen, dy))  # autograd casts each gradient to its input's dtype
 
     return subclass(op, forward=staticmethod(forward), backward=staticmethod(backward))
 
 
 def _write_over(x: Tensor, op: type[Function], ctx: Context, args: tuple[Any, ...]) -> Tensor:
-    ledger.before_write(x.untyped_storage())
-    ctx.destination = x
-    try:
-        y = op.forward(ctx, *args)
-    finally:
-        del ctx.destination
+    extensions.memory.before_write(x)
+    y = forward_into(x, op.forward, ctx, args)
     if y is not x:  # an op may ignore its destination
         x.copy_(y)
     if not isinstance(ctx, Context):
@@ -89,12 +72,12 @@ def into(op: type[Function]) -> type[Function]:
     def forward(ctx: Context, x: Tensor, *args: Any) -> Tensor:
         inner = Context(ctx.needs_input_grad[1:])
         _write_over(x, op, inner, args)
-        _keep(ctx, inner, inner.saved_tensors)
+        inner.hand_to(ctx, inner.saved_tensors)
         ctx.mark_dirty(x)
         return x
 
     def backward(ctx: Context, dy: Tensor) -> Any:
-        return None, *as_tuple(op.backward(_recall(ctx, ctx.saved_tensors), dy))
+        return None, *as_tuple(op.backward(ctx.inner.holding(ctx.saved_tensors), dy))
 
     return subclass(op, forward=staticmethod(forward), backward=staticmethod(backward))
 

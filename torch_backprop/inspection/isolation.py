@@ -2,7 +2,6 @@
 
 import contextlib
 import random
-import threading
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_backprop.core import private
+from torch_backprop.core.state import state
 
 T = TypeVar("T")
 
@@ -22,17 +22,6 @@ def tensors_in(values: Any) -> Iterator[Tensor]:
     elif isinstance(values, (tuple, list, dict)):
         for value in values.values() if isinstance(values, dict) else values:
             yield from tensors_in(value)
-
-
-class _Depth(threading.local):
-    value = 0
-
-
-_depth = _Depth()
-
-
-def is_isolated() -> bool:
-    return _depth.value > 0
 
 
 def seed_generators(seed: int, tensors: Iterable[Tensor]) -> None:
@@ -66,17 +55,15 @@ def isolated(model: nn.Module, inputs: T) -> Iterator[T]:
     before = [(module, dict(vars(module))) for module in model.modules()]
     gpus = {tensor.device.index for tensor in (*model.parameters(), *tensors_in(inputs)) if tensor.is_cuda}
     states = random.getstate(), numpy.random.get_state()
-    _depth.value += 1
     try:
         for module, attributes in before:
             for name in private.TENSOR_TABLES:
                 vars(module)[name] = {
                     key: None if each is None else copy(each) for key, each in attributes[name].items()
                 }
-        with torch.random.fork_rng(devices=sorted(gpus)):
+        with torch.random.fork_rng(devices=sorted(gpus)), state.changed("isolated", True):
             yield private.map_tensors(copy, inputs)
     finally:
-        _depth.value -= 1
         random.setstate(states[0])
         numpy.random.set_state(states[1])
         for module, attributes in before:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from torch_backprop.core import Function, private, routing, saving
-from torch_backprop.core.twins import stock_only
+from torch_backprop.core import Function, private, routing
+from torch_backprop.core.state import state
 from torch_backprop.inspection.graph import is_plumbing, new_nodes, op_names
 from torch_backprop.inspection.isolation import isolated, tensors_in
 
@@ -70,7 +70,7 @@ def summary(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Summary:
     model, the inputs and the random generators are left as they were.
     """
     rows = _survey(model, inputs, keywords)
-    with stock_only.turned_on():
+    with state.changed("stock_only", True):
         stock_rows = _survey(model, inputs, keywords)
     for key, stock in stock_rows.items():
         rows.setdefault(key, Row(stock.layer, stock.kind, stock.shape, "none", 0)).stock_held = stock.held
@@ -143,7 +143,9 @@ def _survey(model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any])
     ):
         given = list(itertools.chain(model.parameters(), model.buffers(), tensors_in((inputs, keywords))))
         names = {module: name for name, module in model.named_modules()}
-        survey = _Survey(names, {_address(tensor) or 0 for tensor in given}, hooks.enter_context(saving.audited()))
+        survey = _Survey(
+            names, {_address(tensor) or 0 for tensor in given}, hooks.enter_context(state.changed("audit", []))
+        )
         survey.seen.update(tensor.grad_fn for tensor in given if tensor.grad_fn is not None)
         for module in survey.names:
             hooks.enter_context(module.register_forward_pre_hook(survey.enter, prepend=True, with_kwargs=True))

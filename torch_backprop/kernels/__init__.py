@@ -1,12 +1,174 @@
-"""Fast paths. Each stands in for one formula in `layers/` or `losses/`, and knows nothing of autograd.
+"""The seam between formulas and what runs in their place.
 
-This module holds only the decorators that formulas wear, and bit packing. Numba is imported when a kernel first runs.
+A back end imports a formula and declares, beside its kernel, `@implements(formula, ...)`. For each signature of a call,
+the seam lists the kernels that suit it, those for its device first. They are tried in turn. Each may decline by
+returning `NotImplemented`, and in the end the formula runs as written.
 """
 
-from torch_backprop.kernels.bits import pack, unpack
-from torch_backprop.kernels.formulas import pointwise
-from torch_backprop.kernels.fusion import fusible
-from torch_backprop.kernels.registry import accelerated
-from torch_backprop.kernels.written import Positions
+import functools
+import importlib
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
-__all__ = ["Positions", "accelerated", "fusible", "pack", "pointwise", "unpack"]
+import torch
+from torch import Tensor
+
+from torch_backprop.core import Positions, extensions, formula, paths, pointwise, private
+from torch_backprop.core.state import state
+from torch_backprop.kernels import edits, failures
+from torch_backprop.memory.packing import Packed, unpack
+
+__all__ = ["Planner", "formula", "implements", "pointwise"]
+
+K = TypeVar("K")
+
+FLOAT32, WITH_BFLOAT16 = (torch.float32,), (torch.float32, torch.bfloat16)
+
+BACK_ENDS = {"cpu": "cpu", "cuda": "inductor"}  # by device, loaded on first use. `aten` serves every device.
+_LOADED_FROM = 16  # elements; no device's kernel takes fewer
+_SIGNATURES = 1024  # remembered for each formula
+
+
+class Planner(NamedTuple):
+    """A kernel that is made once for each signature: `plan(*args)` returns what runs such calls, or None."""
+
+    plan: Callable[..., Any]
+
+
+@dataclass(eq=False)
+class Implementation:
+    kernel: Callable[..., Any] | Planner
+    device: str | None = None
+    """None for one that is made of PyTorch's ops, on any device."""
+    dtypes: tuple[torch.dtype, ...] | None = None
+    """Those that its floating-point tensors may have."""
+    least: int = 1
+    """It is worthwhile once some tensor has this many elements."""
+    differentiable: bool = False
+    """It needs no real memory, so it also runs under autograd, torch.func and tracers."""
+    traced: bool = False
+    """Likewise under torch.compile, where its formula must call no helper that could be replaced."""
+    overwrites: bool = False
+    """It takes `out=`, a tensor to write its first result over."""
+    from_source: bool = False
+    """It is derived from the formula as that stands, so it survives an edit."""
+    compiles: tuple[type, ...] = ()
+    """Likewise, but only for the methods of these classes."""
+
+
+def implements(target: Any, **options: Any) -> Callable[[K], K]:
+    """Declare a kernel for a formula, or with `pointwise` as the target, for all such. See `Implementation`."""
+
+    def declare(kernel: Any) -> Any:
+        implementation = Implementation(kernel, **options)
+        declared = original(target)
+        if implementation.traced and not edits.Reach(declared).edited():
+            declared.traced = declared.function, kernel
+        listed = pointwise.for_all if target is pointwise else declared.implementations
+        listed[:] = sorted([*listed, implementation], key=lambda each: each.device is None)
+        return kernel
+
+    return declare
+
+
+def original(target: Any) -> Any:
+    """A program may have replaced a formula before the back end came to import it."""
+    for each in list(formula.declared):
+        if getattr(sys.modules.get(each.__module__), each.__name__, None) is target:
+            return each
+    return target
+
+
+@functools.cache
+def load(device: str) -> None:
+    try:
+        importlib.import_module(f"{__name__}.{BACK_ENDS[device]}")
+    except Exception as error:  # such as without Numba
+        failures.report(error, "a formula")
+
+
+def _decline(*args: Any, out: Tensor | None = None) -> Any:
+    return NotImplemented
+
+
+class Choice:
+    """The kernels that suit one signature. It holds until something that the formula reaches is replaced."""
+
+    def __init__(self, target: Any, args: tuple[Any, ...], tensors: list[Tensor], policy: str) -> None:
+        device = next((each.device.type for each in tensors if not each.is_cpu), "cpu")
+        device = None if state.stock_rounding else "cuda" if policy == "fused" else device  # type: ignore[assignment]
+        sizes = [each.numel() for each in tensors] or [0]
+        size = 0 if not min(sizes) else max(sizes) if policy == "auto" else sys.maxsize
+        if device in BACK_ENDS and size >= _LOADED_FROM and not private.watched():
+            load(device)
+        floats = {each.dtype for each in tensors if each.is_floating_point()}
+        suited = [each for each in target.implementations if each.device in (device, None) and size >= each.least]
+        suited = [each for each in suited if each.dtypes is None or floats.issubset(each.dtypes)]
+        self.reach = edits.reach(target, args, sum([each.compiles for each in suited], ())) if suited else None
+        if self.reach and not all(each.from_source for each in suited) and (edited := self.reach.edited()):
+            failures.report_edit(edited, target.__name__)
+            suited = [each for each in suited if each.from_source]
+        self.kernels = {each: each.kernel for each in suited}
+
+    def run(self, each: Implementation, name: str, args: tuple[Any, ...], out: Tensor | None) -> Any:
+        try:
+            if isinstance(kernel := self.kernels[each], Planner):
+                kernel = self.kernels[each] = kernel.plan(*args) or _decline
+            if out is None or not each.overwrites:
+                return kernel(*args)
+        except Exception as error:
+            if each.device is None or isinstance(error, torch.OutOfMemoryError):
+                raise
+            self.kernels[each] = _decline
+            failures.report(error, name)
+            return NotImplemented
+        return kernel(*args, out=out)  # once it has written over an input, nothing else can take the call
+
+
+def _signature(args: tuple[Any, ...], tensors: list[Tensor]) -> list[Any]:
+    """All of the arguments but their tensors' values. The tensors are added to the list."""
+    signature: list[Any] = []
+    for arg in args:
+        if type(arg) is Packed:
+            signature.append(arg.order)
+            arg = arg.packed
+        elif type(arg) is Positions:
+            signature.append(Positions)
+            arg = arg.like
+        if isinstance(arg, Tensor):
+            tensors.append(arg)
+            signature += arg.shape, arg.stride(), arg.dtype, arg.device
+        else:
+            signature.append(arg)
+    return signature
+
+
+def run(target: Any, args: tuple[Any, ...], out: Tensor | None) -> Any:
+    policy, watched = paths.kernel_policy(), private.watched()
+    if policy == "never" or (watched and not any(each.differentiable for each in target.implementations)):
+        return NotImplemented
+    if type(target) is not pointwise and Packed in map(type, args):
+        args = tuple(map(unpack, args))
+    tensors: list[Tensor] = []
+    try:
+        key: Any = policy, watched, state.stock_rounding, torch.get_num_threads(), *_signature(args, tensors)
+        choice = target.choices.get(key)
+    except TypeError:  # a size is a symbol
+        choice, watched, key = None, True, None
+    except RuntimeError:  # a sparse or nested tensor has no strides
+        return NotImplemented
+    if choice is None or (choice.reach and not choice.reach.is_current()):
+        if len(target.choices) >= _SIGNATURES:
+            target.choices.clear()
+        choice = target.choices[key] = Choice(target, args, tensors, policy)
+    in_memory = choice.kernels and not watched and all(map(paths.has_memory, tensors))
+    for each in choice.kernels:
+        result = choice.run(each, target.__name__, args, out) if in_memory or each.differentiable else NotImplemented
+        if result is not NotImplemented:
+            return result
+    return NotImplemented
+
+
+extensions.run_kernel = run

@@ -1,9 +1,7 @@
-"""A kernel that cannot be loaded or compiled never stops a step: its formula runs, with one warning."""
+"""Saying why a formula runs as written. A kernel that cannot be loaded or compiled never stops a step."""
 
 import functools
-import importlib
 import warnings
-from typing import Any
 
 
 class Unsuitable(Exception):
@@ -26,10 +24,5 @@ def report(error: Exception, formula: str) -> None:
 
 
 @functools.cache
-def loaded(module: str) -> Any:
-    """This module of `kernels`, or None. Importing the library must not load Numba, so this is where that can fail."""
-    try:
-        return importlib.import_module(f"{__package__}.{module}")
-    except Exception as error:
-        report(error, "a formula")
-        return None
+def report_edit(edited: str, formula: str) -> None:
+    warnings.warn(f"{edited} was edited, so {formula} runs as written, without its kernel", stacklevel=5)

@@ -1,40 +1,55 @@
-"""The nodes of a computation graph: add and multiply, with broadcasting. `b` may also be a number."""
+"""The nodes of a computation graph: add and multiply, with broadcasting. `b` may also be a number.
+
+Wherever forward copies a value, as broadcasting does, backward adds up the gradients of the copies.
+"""
+
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from torch_backprop.core import Context, Function, apply, destination, hand_over, twin
-from torch_backprop.kernels import pointwise
-from torch_backprop.layers.arguments import expands_to
-from torch_backprop.layers.sums import unbroadcast
+from torch_backprop.core import Context, Function, formula, pointwise
+
+
+def unbroadcast(dy: Tensor, shape: Sequence[int]) -> Tensor:
+    return dy if dy.shape == shape else dy.sum_to_size(shape)
 
 
 def _shape(value: Tensor | float) -> tuple[int, ...]:
     return value.shape if isinstance(value, Tensor) else ()
 
 
+@formula
+def scaled_sum(a: Tensor, b: Tensor | float, alpha: float) -> Tensor:
+    return torch.add(a, b, alpha=alpha)
+
+
 class AddFunction(Function):
     """y = a + alpha b. Both inputs get the gradient, summed wherever they were broadcast. Saves nothing."""
 
+    family = "add"
     replayable = overwrites = True
 
     @staticmethod
     def forward(ctx: Context, a: Tensor, b: Tensor | float, alpha: float) -> Tensor:
         ctx.a_shape, ctx.b_shape, ctx.alpha = a.shape, _shape(b), alpha
-        return torch.add(a, b, alpha=alpha, out=destination(ctx))
+        return scaled_sum(a, b, alpha)
 
     @staticmethod
     def backward(ctx: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
         needs_da, needs_db, _ = ctx.needs_input_grad
         da = unbroadcast(dy, ctx.a_shape) if needs_da else None
         db = unbroadcast(dy if ctx.alpha == 1 else dy * ctx.alpha, ctx.b_shape) if needs_db else None
-        if da is db is dy:
-            hand_over(dy)
         return da, db, None
 
 
+@formula
+def elementwise_product(a: Tensor, b: Tensor | float) -> Tensor:
+    return torch.mul(a, b)
+
+
 @pointwise
-def times(dy: Tensor, other: Tensor | float) -> Tensor:
+def multiply_backward(dy: Tensor, other: Tensor | float) -> Tensor:
     return dy * other
 
 
@@ -42,12 +57,13 @@ def product_gradient(dy: Tensor, other: Tensor | float, shape: tuple[int, ...]) 
     """dy times the other factor, summed wherever this one was broadcast."""
     extra = dy.dim() - len(shape)
     dims = [dim for dim in range(dy.dim()) if dim < extra or shape[dim - extra] != dy.shape[dim]]
-    return times.sum(dy, other, dims=dims).reshape(shape) if dims else times(dy, other)
+    return multiply_backward.sum(dy, other, dims=dims).reshape(shape) if dims else multiply_backward(dy, other)
 
 
 class MultiplyFunction(Function):
     """y = a b. Each input gets dy times the other: da = dy b and db = dy a. Saves each for the other's gradient."""
 
+    family = "multiply"
     replayable = True
 
     @staticmethod
@@ -55,7 +71,7 @@ class MultiplyFunction(Function):
         needs_da, needs_db = ctx.needs_input_grad
         ctx.a_shape, ctx.b_shape, ctx.factor = a.shape, _shape(b), None if isinstance(b, Tensor) else b
         ctx.save_for_backward(a if needs_db else None, b if needs_da and isinstance(b, Tensor) else None)
-        return torch.mul(a, b, out=destination(ctx))
+        return elementwise_product(a, b)
 
     @staticmethod
     def backward(ctx: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -65,44 +81,15 @@ class MultiplyFunction(Function):
         return da, product_gradient(dy, a, ctx.b_shape) if needs_db else None
 
 
-def _is_operand(value: object) -> bool:
-    return isinstance(value, (Tensor, int, float))
+@pointwise
+def identity(x: Tensor) -> Tensor:
+    return x
 
 
-def _fits_in(other: Tensor | float, x: Tensor) -> bool:
-    return expands_to(other, x) if isinstance(other, Tensor) else _is_operand(other)
+def sum_over(x: Tensor, dims: Sequence[int], keepdim: bool = False) -> Tensor:
+    """`x.sum(dims)`, but more precise, and with no dims for no sum."""
+    return identity.sum(x, dims=dims, keepdim=keepdim)
 
 
-@twin(torch.add)
-def add(input: Tensor, other: Tensor | float, *, alpha: float = 1) -> Tensor:
-    return (
-        apply(AddFunction, input, other, alpha)
-        if _is_operand(other) and not isinstance(alpha, Tensor)
-        else NotImplemented
-    )
-
-
-@twin(Tensor.add_)
-def add_(input: Tensor, other: Tensor | float, *, alpha: float = 1) -> Tensor:
-    covered = _fits_in(other, input) and not isinstance(alpha, Tensor)
-    return apply(AddFunction, input, other, alpha, inplace=True) if covered else NotImplemented
-
-
-@twin(torch.mul)
-def multiply(input: Tensor, other: Tensor | float) -> Tensor:
-    return apply(MultiplyFunction, input, other) if _is_operand(other) else NotImplemented
-
-
-@twin(Tensor.mul_)
-def multiply_(input: Tensor, other: Tensor | float) -> Tensor:
-    return apply(MultiplyFunction, input, other, inplace=True) if _fits_in(other, input) else NotImplemented
-
-
-class Add(nn.Module):
-    def forward(self, a: Tensor, b: Tensor | float) -> Tensor:
-        return add(a, b)
-
-
-class Multiply(nn.Module):
-    def forward(self, a: Tensor, b: Tensor | float) -> Tensor:
-        return multiply(a, b)
+def all_but_channels(x: Tensor) -> tuple[int, ...]:
+    return (0, *range(2, x.dim()))

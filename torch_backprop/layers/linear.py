@@ -5,17 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from torch_backprop.core import Autocast, Context, Function, apply, reshaped, twin
-from torch_backprop.kernels import accelerated
-from torch_backprop.layers.arguments import alike
-from torch_backprop.layers.shape import in_rows
-from torch_backprop.layers.sums import column_sums, unbroadcast
+from torch_backprop.core import Context, Function, formula
+from torch_backprop.core.layout import reshaped
+from torch_backprop.layers.arithmetic import sum_over, unbroadcast
 
 
-@accelerated
+@formula
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     return a @ b if bias is None else torch.addmm(bias, a, b)
 
@@ -34,6 +31,8 @@ class LinearFunction(Function):
     Saves x for dweight, and weight for dx.
     """
 
+    family = "linear"
+
     @staticmethod
     def forward(ctx: Context, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         needs_dx, needs_dweight, _ = ctx.needs_input_grad
@@ -47,24 +46,10 @@ class LinearFunction(Function):
         needs_dx, needs_dweight, needs_dbias = ctx.needs_input_grad
         batch, dy = dy.shape[:-1], rows(dy)
         dweight = product(dy.T, rows(x)) if needs_dweight else None
-        del x  # it may have been replayed, and dx needs as much room
+        del x  # frees its memory for dx, if nothing else holds it
         dx = product(dy, weight) if needs_dx else None
         dx = reshaped(dx, (*batch, weight.shape[1])) if dx is not None and len(batch) != 1 else dx
-        return dx, dweight, column_sums(dy) if needs_dbias else None
-
-
-@twin(F.linear, Autocast.LOWER)
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if not (alike(input, weight, bias) and weight.dim() == 2 and weight.numel() and input.dim()):
-        return NotImplemented
-    if input.shape[-1] != weight.shape[1] or (bias is not None and bias.shape != weight.shape[:1]):
-        return NotImplemented
-    return apply(LinearFunction, in_rows(input) if weight.requires_grad else input, weight, bias)
-
-
-class Linear(nn.Linear):
-    def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias)
+        return dx, dweight, sum_over(dy, (0,)) if needs_dbias else None
 
 
 def is_one_matrix(shape: Sequence[int]) -> bool:
@@ -102,15 +87,22 @@ class MatmulFunction(Function):
         return da, summed_product(a.mT, dy, ctx.b_shape) if needs_db else None
 
 
-@twin(torch.matmul, Autocast.LOWER)
-def matmul(input: Tensor, other: Tensor) -> Tensor:
-    if not (isinstance(other, Tensor) and alike(input, other) and min(input.dim(), other.dim()) >= 2 and other.numel()):
-        return NotImplemented
-    return apply(MatmulFunction, input, other) if input.shape[-1] == other.shape[-2] else NotImplemented
-
-
-def outer_rows(a: Tensor, b: Tensor) -> Tensor:
+def outer_products(a: Tensor, b: Tensor) -> Tensor:
     return (a.unsqueeze(2) * b.unsqueeze(1)).reshape(len(a), -1)
+
+
+@formula
+def bilinear_forward(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return product(outer_products(a, b), weight.flatten(1).T, bias)
+
+
+@formula
+def bilinear_backward(dy: Tensor, a: Tensor, b: Tensor, weight: Tensor, needs: Sequence[bool]) -> tuple[Any, ...]:
+    needs_da, needs_db, needs_dweight = needs
+    mixed: Any = product(dy, weight.flatten(1)).view(-1, *weight.shape[1:]) if needs_da or needs_db else None
+    da = (mixed @ b.unsqueeze(2)).squeeze(2) if needs_da else None
+    db = (a.unsqueeze(1) @ mixed).squeeze(1) if needs_db else None
+    return da, db, product(dy.T, outer_products(a, b)).view(weight.shape) if needs_dweight else None
 
 
 class BilinearFunction(Function):
@@ -120,57 +112,16 @@ class BilinearFunction(Function):
     weight.
     """
 
+    family = "bilinear"
+
     @staticmethod
     def forward(ctx: Context, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(a, b, weight)
-        pieces = zip(_in_pieces(a, weight), _in_pieces(b, weight), strict=True)
-        y = torch.cat([product(outer_rows(*pair), weight.flatten(1).T, bias) for pair in pieces])
-        return reshaped(y, (*a.shape[:-1], len(weight)))
+        return reshaped(bilinear_forward(rows(a), rows(b), weight, bias), (*a.shape[:-1], len(weight)))
 
     @staticmethod
     def backward(ctx: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
         a, b, weight = ctx.saved_tensors
-        needs_da, needs_db, needs_dweight, needs_dbias = ctx.needs_input_grad
-        da, db = [], []
-        dweight: Any = 0
-        for a_rows, b_rows, dy_rows in zip(*[_in_pieces(each, weight) for each in (a, b, dy)], strict=True):
-            if needs_da or needs_db:
-                mixed = product(dy_rows, weight.flatten(1)).view(-1, *weight.shape[1:])
-                da.append(mixed @ b_rows.unsqueeze(2))
-                db.append(a_rows.unsqueeze(1) @ mixed)
-            if needs_dweight:
-                dweight = dweight + product(dy_rows.T, outer_rows(a_rows, b_rows)).view(weight.shape)
-        return (
-            torch.cat(da).view(a.shape) if needs_da else None,
-            torch.cat(db).view(b.shape) if needs_db else None,
-            dweight if needs_dweight else None,
-            rows(dy).sum(0) if needs_dbias else None,
-        )
-
-
-def _in_pieces(x: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
-    """Few enough rows at a time that their outer products stay small."""
-    return rows(x).split(max(max(1 << 20, weight.numel() // 2) // (weight.shape[1] * weight.shape[2]), 1))
-
-
-@twin(F.bilinear)
-def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if not (
-        alike(input1, input2, weight, bias)
-        and weight.dim() == 3
-        and weight.numel()
-        and input1.dim() == input2.dim() > 0
-    ):
-        return NotImplemented
-    if input1.shape[:-1] != input2.shape[:-1] or weight.shape[1:] != (input1.shape[-1], input2.shape[-1]):
-        return NotImplemented
-    return (
-        apply(BilinearFunction, input1, input2, weight, bias)
-        if bias is None or bias.shape == weight.shape[:1]
-        else NotImplemented
-    )
-
-
-class Bilinear(nn.Bilinear):
-    def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
-        return bilinear(input1, input2, self.weight, self.bias)
+        da, db, dweight = bilinear_backward(rows(dy), rows(a), rows(b), weight, ctx.needs_input_grad[:3])
+        dbias = rows(dy).sum(0) if ctx.needs_input_grad[3] else None
+        return None if da is None else da.reshape(a.shape), None if db is None else db.reshape(b.shape), dweight, dbias

@@ -17,7 +17,7 @@ def skip(key1: Tensor, positions: int) -> Tensor:
     return (key1 + positions * STEP % (1 << 32)) & LOW_32_BITS
 
 
-def scrambled(position: Tensor, key1: Tensor, key2: Tensor) -> Tensor:
+def random_bits(position: Tensor, key1: Tensor, key2: Tensor) -> Tensor:
     """A uniform 32-bit number, mixed by shifts and multiplications."""
     noise = (position * STEP + key1) & LOW_32_BITS
     noise = ((noise ^ (noise >> 16)) * 0x21F0AAAD + key2) & LOW_32_BITS

@@ -1,185 +1,167 @@
-"""The mean-and-variance norms. Their one backward pass is in `norm_gradient.py`."""
+"""BatchNorm, InstanceNorm, GroupNorm, LayerNorm and RMSNorm. They differ only in which elements share statistics.
+
+    y = weight z + bias, where z = (x - mean) rstd and rstd = 1 / sqrt(variance + eps)
+
+So dbias = sum(dy), dweight = sum(dy z), and dz = weight dy. With running statistics, dx = rstd dz. With x's own, moving
+one element also moves the mean and the variance, which takes out of dz its mean and its component along z:
+
+    dx = rstd (dz - mean(dz) - z mean(dz z))
+"""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from torch_backprop.core import Autocast, in_its_format, is_channels_last, routed, twin
-from torch_backprop.layers.arguments import alike, is_integer
-from torch_backprop.layers.norm_gradient import NormFunction, Scheme, normalize_with
-from torch_backprop.layers.sums import all_but_channels
+from torch_backprop.core import Context, Function, differentiating, formula, pointwise
+from torch_backprop.layers.arithmetic import sum_over
+
+
+@pointwise
+def normalize_forward(x: Tensor, mean: Any, rstd: Tensor, weight: Any, bias: Any) -> Tensor:
+    return (x - mean) * rstd * weight + bias
+
+
+@formula
+def normalize_backward(
+    dy: Tensor, x: Any, weight: Any, mean: Any, rstd: Tensor, scheme: Scheme, needs: tuple[bool, ...]
+) -> tuple[Any, ...]:
+    needs_dx, needs_dweight, needs_dbias = needs
+    z: Any = None if x is None else (x - mean if scheme.centred else x) * rstd
+    dx: Any = None
+    if needs_dx:
+        dz = dy.to(rstd.dtype) * scheme.broadcast(weight, dy, 1.0)
+        if scheme.own_statistics:
+            dz = dz - (scheme.average(dz) if scheme.centred else 0.0) - z * scheme.average(dz * z)
+        dx = (rstd * dz).to(dy.dtype)
+    dweight = sum_over(dy * z, scheme.shared) if needs_dweight else None
+    return dx, dweight, sum_over(dy, scheme.shared) if needs_dbias else None
+
+
+@formula
+def moments(x: Tensor, scheme: Scheme) -> tuple[Any, Tensor]:
+    """The mean and the variance. Two passes, because mean(x^2) - mean(x)^2 cancels badly."""
+    mean = scheme.average(x) if scheme.centred else None
+    deviation = x.to(at_least_float32(x)) if mean is None else x - mean
+    return mean, scheme.average(deviation * deviation)
+
+
+@formula
+def statistics(
+    x: Tensor, scheme: Scheme, running_mean: Any, running_variance: Any, momentum: float
+) -> tuple[Any, Tensor]:
+    """The mean, if there is one, and rstd. Running averages, if given, move towards them."""
+    mean, variance = moments(x, scheme)
+    if running_mean is not None:
+        n = math.prod([x.shape[dim] for dim in scheme.dims])
+        update_average(running_mean, mean, momentum)
+        update_average(running_variance, variance * (n / (n - 1)), momentum)
+    return mean, (variance + scheme.eps).rsqrt()
+
+
+class NormFunction(Function):
+    """y = weight (x - mean) rstd + bias. The statistics come in as arguments, and dx includes the path through them.
+
+    Saves x and the statistics, from which z is rebuilt. A frozen layer on running statistics does not need x.
+    """
+
+    replayable = True
+
+    @staticmethod
+    def forward(ctx: Context, x: Tensor, weight: Any, bias: Any, mean: Any, rstd: Tensor, scheme: Scheme) -> Tensor:
+        needs_dx, needs_dweight = ctx.needs_input_grad[:2]
+        needs_x = needs_dweight or (needs_dx and scheme.own_statistics)
+        ctx.save_for_backward(x if needs_x else None, weight, mean, rstd)
+        ctx.scheme = scheme
+        weight, bias = scheme.broadcast(weight, x, 1.0), scheme.broadcast(bias, x, 0.0)
+        return normalize_forward(x, mean if scheme.centred else 0.0, rstd, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, mean, rstd = ctx.saved_tensors
+        if x is not None and ctx.scheme.own_statistics and differentiating():
+            mean, rstd = statistics(x, ctx.scheme, None, None, 0.0)
+        weight = None if weight is None else weight.to(rstd.dtype)
+        return *normalize_backward(dy, x, weight, mean, rstd, ctx.scheme, ctx.needs_input_grad[:3]), None, None, None
 
 
 class BatchNormFunction(NormFunction):
     """For x of shape (N, C, *space), statistics for each channel, over the batch and all pixels. Saves as Norm does."""
 
+    family = "batchnorm"
+
 
 class InstanceNormFunction(NormFunction):
     """Statistics for each channel of each sample, over its pixels. Saves as Norm does."""
+
+    family = "instancenorm"
 
 
 class GroupNormFunction(NormFunction):
     """Statistics for each group of channels of each sample, over those channels' pixels. Saves as Norm does."""
 
+    family = "groupnorm"
+
 
 class LayerNormFunction(NormFunction):
     """Statistics over the last dimensions, along which the weight varies too. Saves as Norm does."""
+
+    family = "layernorm"
 
 
 class RMSNormFunction(NormFunction):
     """LayerNorm with the mean taken as 0, so the mean(dz) term drops out. Saves x and rstd."""
 
-
-def _fit(x: Tensor, shape: Sequence[int], *parameters: Tensor | None) -> bool:
-    """Half-precision inputs may come with float32 parameters."""
-    dtype, device = None, x.device
-    for each in parameters:
-        if each is not None:
-            if not (isinstance(each, Tensor) and each.shape == shape and each.device == device):
-                return False
-            dtype = dtype or each.dtype
-            if each.dtype is not dtype:
-                return False
-    return dtype is None or dtype is x.dtype or (dtype is torch.float32 and x.dtype is not torch.float64)
+    family = "rmsnorm"
 
 
-def _with_running_averages(
-    op: type[NormFunction], x: Tensor, mean: Any, variance: Any, weight: Any, bias: Any, momentum: float, scheme: Scheme
-) -> Tensor:
-    if not (_fit(x, x.shape[1:2], mean, variance, weight, bias) and scheme.eps > 0):
-        return NotImplemented
-    if (mean is None) != (variance is None) or (mean is not None and (mean.requires_grad or variance.requires_grad)):
-        return NotImplemented
-    if math.prod([x.shape[dim] for dim in scheme.dims]) == 1 if scheme.own_statistics else mean is None:
-        return NotImplemented
-    return normalize_with(op, x, weight, bias, scheme, (mean, variance), momentum)
+class Scheme(NamedTuple):
+    """Which elements share their statistics, and which their weight."""
+
+    dims: tuple[int, ...]  # statistics are taken along these,
+    shared: tuple[int, ...]  # and one weight serves all along these
+    eps: float
+    channels: int = 1  # how many neighbouring channels also share statistics
+    centred: bool = True
+    own_statistics: bool = True  # False for running averages, which do not depend on x
+
+    def average(self, values: Tensor) -> Tensor:
+        """The mean of each set of elements that share statistics."""
+        return self.means_from(sum_over(values, self.dims, keepdim=True), values.shape)
+
+    def means_from(self, sums: Tensor, shape: Sequence[int]) -> Tensor:
+        if self.channels > 1:
+            groups = sums.reshape(sums.shape[0], -1, self.channels)
+            sums = groups.sum(2, keepdim=True).expand(groups.shape).reshape(sums.shape)
+        return sums / (self.channels * math.prod([shape[dim] for dim in self.dims]))
+
+    def broadcast(self, parameter: Tensor | None, x: Tensor, default: float) -> Any:
+        """A weight or a bias, in a shape that broadcasts to x."""
+        if parameter is None:
+            return default
+        is_last = len(self.shared) + parameter.dim() == x.dim() and x.dim() - 1 not in self.shared
+        parameter = parameter.to(at_least_float32(parameter))
+        return parameter if is_last else parameter.reshape(self.parameter_shape(x))
+
+    def parameter_shape(self, x: Tensor) -> tuple[int, ...]:
+        return tuple([1 if dim in self.shared else size for dim, size in enumerate(x.shape)])
 
 
-@twin(F.batch_norm)
-def batch_norm(
-    input: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    training: bool = False,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-) -> Tensor:
-    if input.dim() < 2:
-        return NotImplemented
-    dims = all_but_channels(input)
-    scheme = Scheme(dims, dims, eps, own_statistics=training)
-    x = input if is_channels_last(input) else in_its_format(input)
-    return _with_running_averages(BatchNormFunction, x, running_mean, running_var, weight, bias, momentum, scheme)
+def at_least_float32(x: Tensor) -> torch.dtype:
+    return torch.promote_types(x.dtype, torch.float32)
 
 
-class BatchNorm1d(nn.BatchNorm1d):
-    forward = routed(nn.BatchNorm1d)
+def update_average(average: Tensor, latest: Tensor, momentum: float) -> None:
+    latest = latest.mean(0) if len(latest) > 1 else latest  # InstanceNorm has statistics for each sample
+    average.copy_(torch.lerp(average.to(latest.dtype), latest.detach().reshape(-1), momentum))
 
 
-class BatchNorm2d(nn.BatchNorm2d):
-    forward = routed(nn.BatchNorm2d)
-
-
-class BatchNorm3d(nn.BatchNorm3d):
-    forward = routed(nn.BatchNorm3d)
-
-
-@twin(F.instance_norm)
-def instance_norm(
-    input: Tensor,
-    running_mean: Tensor | None = None,
-    running_var: Tensor | None = None,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    use_input_stats: bool = True,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-) -> Tensor:
-    if input.dim() < 3 or (weight is None and not alike(input, bias)):
-        return NotImplemented
-    scheme = Scheme(tuple(range(2, input.dim())), all_but_channels(input), eps, own_statistics=use_input_stats)
-    return _with_running_averages(
-        InstanceNormFunction, input.contiguous(), running_mean, running_var, weight, bias, momentum, scheme
-    )
-
-
-class InstanceNorm1d(nn.InstanceNorm1d):
-    forward = routed(nn.InstanceNorm1d)
-
-
-class InstanceNorm2d(nn.InstanceNorm2d):
-    forward = routed(nn.InstanceNorm2d)
-
-
-class InstanceNorm3d(nn.InstanceNorm3d):
-    forward = routed(nn.InstanceNorm3d)
-
-
-@twin(F.group_norm, Autocast.FLOAT32_OFF_CPU)
-def group_norm(
-    input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
-) -> Tensor:
-    if input.dim() < 2 or not (is_integer(num_groups) and num_groups > 0 and input.shape[1] % num_groups == 0):
-        return NotImplemented
-    if input.numel() == num_groups or not _fit(input, input.shape[1:2], weight, bias):
-        return NotImplemented
-    scheme = Scheme(tuple(range(2, input.dim())), all_but_channels(input), eps, channels=input.shape[1] // num_groups)
-    return normalize_with(
-        GroupNormFunction, in_its_format(input) if input.is_cpu else input.contiguous(), weight, bias, scheme
-    )
-
-
-class GroupNorm(nn.GroupNorm):
-    def forward(self, input: Tensor) -> Tensor:
-        return group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
-
-
-def _over_last_dims(
-    op: type[NormFunction], x: Tensor, shape: Any, weight: Any, bias: Any, eps: float, centred: bool
-) -> Tensor:
-    if not (
-        isinstance(shape, (tuple, list))
-        and shape
-        and x.shape[-len(shape) :] == tuple(shape)
-        and _fit(x, tuple(shape), weight, bias)
-    ):
-        return NotImplemented
-    first = x.dim() - len(shape)
-    return normalize_with(
-        op, x, weight, bias, Scheme(tuple(range(first, x.dim())), tuple(range(first)), eps, centred=centred)
-    )
-
-
-@twin(F.layer_norm, Autocast.FLOAT32_OFF_CPU)
-def layer_norm(
-    input: Tensor,
-    normalized_shape: Sequence[int],
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 1e-5,
-) -> Tensor:
-    return _over_last_dims(LayerNormFunction, input.contiguous(), normalized_shape, weight, bias, eps, centred=True)
-
-
-class LayerNorm(nn.LayerNorm):
-    def forward(self, input: Tensor) -> Tensor:
-        return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
-
-
-@twin(F.rms_norm)
-def rms_norm(
-    input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
-) -> Tensor:
-    eps = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps if eps is None else eps
-    return _over_last_dims(RMSNormFunction, in_its_format(input), normalized_shape, weight, None, eps, centred=False)
-
-
-class RMSNorm(nn.RMSNorm):
-    def forward(self, input: Tensor) -> Tensor:
-        return rms_norm(input, self.normalized_shape, self.weight, self.eps)
+@formula
+def running_statistics(mean: Tensor, variance: Tensor, shape: tuple[int, ...], eps: float) -> tuple[Tensor, Tensor]:
+    """Copies, because a later training step moves the buffers while this graph may still be waiting."""
+    dtype = at_least_float32(mean)
+    return mean.reshape(shape).to(dtype, copy=True), (variance.reshape(shape).to(dtype) + eps).rsqrt()

@@ -1,14 +1,10 @@
 """The Kullback-Leibler divergence from a predicted distribution, given as log-probabilities, to a target."""
 
-import warnings
-
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from torch_backprop.core import Autocast, Context, Function, apply, twin
-from torch_backprop.kernels import pointwise
-from torch_backprop.losses.reduction import REDUCTIONS, chosen, in_common, reduced_formula, unreduced
+from torch_backprop.core import Context, Function, pointwise
+from torch_backprop.losses.reduction import reduce_backward, reduce_formula
 
 
 @pointwise
@@ -33,37 +29,14 @@ class KLDivFunction(Function):
     def forward(ctx: Context, x: Tensor, target: Tensor, log_target: bool, reduction: str) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, target)
         ctx.log_target, ctx.reduction = log_target, reduction
-        return reduced_formula(divergence_from_logs if log_target else divergence, reduction, x, target, leader=1)
+        return reduce_formula(divergence_from_logs if log_target else divergence, reduction, x, target, leader=1)
 
     @staticmethod
     def backward(ctx: Context, dloss: Tensor) -> tuple[Tensor | None, ...]:
         x, target = ctx.saved_tensors
         needs_dx, needs_dtarget, _, _ = ctx.needs_input_grad
-        dlosses, dtarget = unreduced(dloss, ctx.reduction, target.numel()), None
+        dlosses, dtarget = reduce_backward(dloss, ctx.reduction, target.numel()), None
         p = target.exp() if ctx.log_target else target
         if needs_dtarget:  # p / p is the 1, and makes it NaN at p = 0, as in PyTorch
             dtarget = dlosses * (p * (target + 1 - x) if ctx.log_target else p.log() + p / p - x)
         return p * -dlosses if needs_dx else None, dtarget, None, None
-
-
-@twin(F.kl_div, Autocast.FLOAT32)
-def kl_div(
-    input: Tensor,
-    target: Tensor,
-    size_average: bool | None = None,
-    reduce: bool | None = None,
-    reduction: str = "mean",
-    log_target: bool = False,
-) -> Tensor:
-    reduction = chosen(size_average, reduce, reduction)
-    if reduction not in (*REDUCTIONS, "batchmean") or not target.is_floating_point():
-        return NotImplemented
-    if reduction == "mean" and size_average is None and reduce is None:
-        warnings.warn("reduction 'mean' divides by every element; 'batchmean' gives the KL divergence.", stacklevel=3)
-    loss = apply(KLDivFunction, *in_common(input, target), log_target, "sum" if reduction == "batchmean" else reduction)
-    return loss / input.shape[0] if reduction == "batchmean" and input.dim() else loss
-
-
-class KLDivLoss(nn.KLDivLoss):
-    def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return kl_div(input, target, reduction=self.reduction, log_target=self.log_target)

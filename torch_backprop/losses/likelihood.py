@@ -3,21 +3,18 @@
 import math
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from torch_backprop.core import Autocast, Context, Function, apply, differentiating, twin
-from torch_backprop.kernels import pointwise
-from torch_backprop.layers.arguments import within
-from torch_backprop.layers.clipping import at_least
-from torch_backprop.losses.reduction import REDUCTIONS, chosen, in_common, reduced_formula, unreduced
+from torch_backprop.core import Context, Function, differentiating, pointwise
+from torch_backprop.layers.activations.hard import clamp_min
+from torch_backprop.losses.reduction import reduce_backward, reduce_formula
 
 LOG_TWO_PI = math.log(2 * math.pi)
 
 
 def log_factorial(target: Tensor, full: float) -> Tensor:
     """Stirling's approximation, if `full` is 1, for targets above 1."""
-    safe = at_least(target, 1.0)
+    safe = clamp_min(target, 1.0)
     return torch.where(target > 1, full * ((safe + 0.5) * torch.log(safe) - safe + 0.5 * LOG_TWO_PI), 0.0)
 
 
@@ -56,49 +53,27 @@ class PoissonNLLFunction(Function):
         ctx.save_for_backward(x, target)
         ctx.is_log, ctx.full, ctx.eps, ctx.reduction = is_log, full, eps, reduction
         if is_log:
-            return reduced_formula(poisson_from_log_rate, reduction, x, target, float(full))
-        return reduced_formula(poisson_from_rate, reduction, x, target, float(full), eps)
+            return reduce_formula(poisson_from_log_rate, reduction, x, target, float(full))
+        return reduce_formula(poisson_from_rate, reduction, x, target, float(full), eps)
 
     @staticmethod
     def backward(ctx: Context, dloss: Tensor) -> tuple[Tensor | None, ...]:
         x, target = ctx.saved_tensors
-        dlosses, dx, dtarget = unreduced(dloss, ctx.reduction, x.numel()), None, None
+        dlosses, dx, dtarget = reduce_backward(dloss, ctx.reduction, x.numel()), None, None
         if ctx.needs_input_grad[0] and ctx.is_log:
             dx = poisson_from_log_rate_backward(x, target, dlosses)
         elif ctx.needs_input_grad[0]:
             dx = poisson_from_rate_backward(x, target, dlosses, ctx.eps)
         if ctx.needs_input_grad[1]:
-            safe = at_least(target, 1.0)
+            safe = clamp_min(target, 1.0)
             stirling = torch.where(target > 1, safe.log() + 0.5 / safe, 0.0) if ctx.full else 0.0
             dtarget = dlosses * (stirling - (x if ctx.is_log else (x + ctx.eps).log()))
         return dx, dtarget, None, None, None, None
 
 
-@twin(F.poisson_nll_loss, Autocast.FLOAT32)
-def poisson_nll_loss(
-    input: Tensor,
-    target: Tensor,
-    log_input: bool = True,
-    full: bool = False,
-    size_average: bool | None = None,
-    eps: float = 1e-8,
-    reduce: bool | None = None,
-    reduction: str = "mean",
-) -> Tensor:
-    reduction = chosen(size_average, reduce, reduction)
-    if reduction not in REDUCTIONS or not target.numel():
-        return NotImplemented
-    return apply(PoissonNLLFunction, *in_common(input, target), log_input, full, float(eps), reduction)
-
-
-class PoissonNLLLoss(nn.PoissonNLLLoss):
-    def forward(self, log_input: Tensor, target: Tensor) -> Tensor:
-        return poisson_nll_loss(log_input, target, self.log_input, self.full, eps=self.eps, reduction=self.reduction)
-
-
 @pointwise
 def gaussian(x: Tensor, target: Tensor, variance: Tensor, eps: float, constant: float) -> Tensor:
-    variance = at_least(variance, eps)
+    variance = clamp_min(variance, eps)
     return 0.5 * (torch.log(variance) + (x - target) * (x - target) / variance + constant)
 
 
@@ -106,9 +81,9 @@ def gaussian(x: Tensor, target: Tensor, variance: Tensor, eps: float, constant: 
 def gaussian_backward(
     x: Tensor, target: Tensor, variance: Tensor, eps: float, dlosses: Tensor
 ) -> tuple[Tensor, Tensor]:
-    precision = 1 / at_least(variance, eps)
-    pull = (x - target) * precision
-    return dlosses * pull, dlosses * 0.5 * (precision - pull * pull)
+    precision = 1 / clamp_min(variance, eps)
+    dx = (x - target) * precision
+    return dlosses * dx, dlosses * 0.5 * (precision - dx * dx)
 
 
 class GaussianNLLFunction(Function):
@@ -123,7 +98,7 @@ class GaussianNLLFunction(Function):
     ) -> Tensor:
         ctx.save_for_backward(x, target, variance)
         ctx.eps, ctx.reduction = eps, reduction
-        return reduced_formula(gaussian, reduction, x, target, variance, eps, LOG_TWO_PI if full else 0.0, leader=2)
+        return reduce_formula(gaussian, reduction, x, target, variance, eps, LOG_TWO_PI if full else 0.0, leader=2)
 
     @staticmethod
     def backward(ctx: Context, dloss: Tensor) -> tuple[Tensor | None, ...]:
@@ -131,26 +106,5 @@ class GaussianNLLFunction(Function):
         if differentiating():  # second derivatives pass the floor too
             variance = variance.detach().clamp_min(ctx.eps) + (variance - variance.detach())
         floor = -math.inf if differentiating() else ctx.eps
-        dx, dvariance = gaussian_backward(x, target, variance, floor, unreduced(dloss, ctx.reduction, x.numel()))
+        dx, dvariance = gaussian_backward(x, target, variance, floor, reduce_backward(dloss, ctx.reduction, x.numel()))
         return dx, -dx if ctx.needs_input_grad[1] else None, dvariance, None, None, None
-
-
-@twin(F.gaussian_nll_loss)
-def gaussian_nll_loss(
-    input: Tensor, target: Tensor, var: Tensor | float, full: bool = False, eps: float = 1e-6, reduction: str = "mean"
-) -> Tensor:
-    variance = input.new_full((), var).expand(input.shape) if isinstance(var, float) else var
-    if not isinstance(variance, Tensor) or reduction not in REDUCTIONS or not within(variance, 0, math.inf):
-        return NotImplemented
-    if variance.shape == input.shape[:-1] and input.dim():  # one variance for each sample
-        variance = variance.unsqueeze(-1)
-    if variance.dim() != input.dim() or [
-        size for size, full in zip(variance.shape, input.shape, strict=True) if size != full
-    ] not in ([], [1]):
-        return NotImplemented
-    return apply(GaussianNLLFunction, *in_common(input, target, variance), full, float(eps), reduction)
-
-
-class GaussianNLLLoss(nn.GaussianNLLLoss):
-    def forward(self, input: Tensor, target: Tensor, var: Tensor | float) -> Tensor:
-        return gaussian_nll_loss(input, target, var, self.full, self.eps, self.reduction)

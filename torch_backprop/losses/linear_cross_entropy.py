@@ -6,29 +6,25 @@ x is (N, features), and `table` is the linear layer's weight, (C, *space, featur
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from torch_backprop.core import Autocast, Context, Function, apply, autocasting, twin, widen, with_autocast
-from torch_backprop.layers.arguments import alike
+from torch_backprop.core import Context, Function, widen
 from torch_backprop.layers.linear import product, rows
 from torch_backprop.losses.classification import (
     Options,
-    label_loss,
-    label_loss_backward,
-    picks,
-    soft_losses,
-    soft_losses_backward,
-    valid_labels,
-    valid_options,
+    counted_labels,
+    label_cross_entropy,
+    label_cross_entropy_backward,
+    soft_cross_entropy,
+    soft_cross_entropy_backward,
 )
-from torch_backprop.losses.reduction import reduced, unreduced
+from torch_backprop.losses.reduction import reduce_backward, reduce_losses
 
 # How many logits exist at once, unless that would leave too few rows for an efficient product.
 LOGITS_ON_CPU, LOGITS_ELSEWHERE, FEWEST_ROWS = 1 << 21, 1 << 25, 128
 
 
-def pieces(x: Tensor, table: Tensor) -> list[slice]:
+def row_blocks(x: Tensor, table: Tensor) -> list[slice]:
     height = max((LOGITS_ON_CPU if x.is_cpu else LOGITS_ELSEWHERE) // len(rows(table)), FEWEST_ROWS)
     return [slice(top, top + height) for top in range(0, len(x), height)]
 
@@ -40,10 +36,10 @@ def logits_of(x: Tensor, table: Tensor, bias: Tensor | None) -> Tensor:
 def divisor(target: Tensor, weight: Tensor | None, options: Options) -> Tensor | int:
     if target.is_floating_point():
         return target.numel() // target.shape[1]
-    return picks(target, weight, options.ignore_index, torch.int64)[2].sum()
+    return counted_labels(target, weight, options.ignore_index, torch.int64)[2].sum()
 
 
-def each_alone(options: Options) -> Options:
+def without_reduction(options: Options) -> Options:
     return Options(options.ignore_index, options.smoothing, "none")
 
 
@@ -60,30 +56,36 @@ class LinearCrossEntropyFunction(Function):
     ) -> Tensor:
         ctx.save_for_backward(x, table, bias, target, weight)
         ctx.options = options
-        losses_of = soft_losses if target.is_floating_point() else label_loss
+        losses_of = soft_cross_entropy if target.is_floating_point() else label_cross_entropy
         losses = [
-            losses_of(logits_of(x[piece], table, bias), widen(target[piece]), weight, each_alone(options))
-            for piece in pieces(x, table)
+            losses_of(logits_of(x[piece], table, bias), widen(target[piece]), weight, without_reduction(options))
+            for piece in row_blocks(x, table)
         ]
-        return reduced(torch.cat(losses), options.reduction, divisor(target, weight, options))
+        return reduce_losses(torch.cat(losses), options.reduction, divisor(target, weight, options))
 
     @staticmethod
     def backward(ctx: Context, dloss: Tensor) -> tuple[Tensor | None, ...]:
         x, table, bias, target, weight = ctx.saved_tensors
         needs_dx, needs_dtable, needs_dbias, needs_dtarget = ctx.needs_input_grad[:4]
-        dlosses = unreduced(dloss, ctx.options.reduction, divisor(target, weight, ctx.options))
+        dlosses = reduce_backward(dloss, ctx.options.reduction, divisor(target, weight, ctx.options))
         dx: list[Tensor] = []
         dtarget: list[Any] = []
         dtable: Any = 0
         dbias: Any = 0
-        for piece in pieces(x, table):
+        for piece in row_blocks(x, table):
             dpiece = dlosses.narrow(0, piece.start, len(x[piece])) if dlosses.dim() else dlosses
-            arguments = dpiece, logits_of(x[piece], table, bias), widen(target[piece]), weight, each_alone(ctx.options)
+            arguments = (
+                dpiece,
+                logits_of(x[piece], table, bias),
+                widen(target[piece]),
+                weight,
+                without_reduction(ctx.options),
+            )
             if target.is_floating_point():
-                dlogits, dtarget_piece = soft_losses_backward(*arguments, needs_dtarget)
+                dlogits, dtarget_piece = soft_cross_entropy_backward(*arguments, needs_dtarget)
                 dtarget.append(dtarget_piece)
             else:
-                dlogits = label_loss_backward(*arguments)
+                dlogits = label_cross_entropy_backward(*arguments)
             dlogits = dlogits.reshape(len(dlogits), -1)
             if needs_dx:
                 dx.append(product(dlogits.to(x.dtype), rows(table)))
@@ -99,87 +101,3 @@ class LinearCrossEntropyFunction(Function):
             None,
             None,
         )
-
-
-def _in_two_steps(
-    input: Tensor,
-    linear_weight: Tensor,
-    target: Tensor,
-    *,
-    linear_bias: Any = None,
-    ignore_index: Any = None,
-    options: Any = None,
-    **settings: Any,
-) -> Tensor:
-    """What the twin is where PyTorch has none."""
-    logits = F.linear(input, rows(linear_weight), None if linear_bias is None else linear_bias.flatten())
-    logits = logits.unflatten(-1, linear_weight.shape[:-1])
-    return F.cross_entropy(logits, target, ignore_index=-100 if ignore_index is None else ignore_index, **settings)
-
-
-@twin(getattr(F, "linear_cross_entropy", _in_two_steps), autocast=None)
-def linear_cross_entropy(
-    input: Tensor,
-    linear_weight: Tensor,
-    target: Tensor,
-    *,
-    linear_bias: Tensor | None = None,
-    weight: Tensor | None = None,
-    reduction: str = "mean",
-    ignore_index: int | None = None,
-    label_smoothing: float = 0.0,
-    options: Any = None,
-) -> Tensor:
-    """`options` tunes PyTorch's own chunking, and has no effect here."""
-    x, table, bias, batched = input, linear_weight, linear_bias, input.dim() == 2
-    if not (input.dim() in (1, 2) and table.dim() >= 2 and (batched or table.dim() == 2) and table.numel()):
-        return NotImplemented
-    x, target = (x, target) if batched else (x.unsqueeze(0), target.unsqueeze(0))
-    if (
-        x.shape[1] != table.shape[-1]
-        or (bias is not None and bias.shape != table.shape[:-1])
-        or not 0 <= label_smoothing <= 1
-    ):
-        return NotImplemented
-    logits = table.new_empty(()).expand(len(x), *table.shape[:-1])  # only its shape is looked at
-    settings = Options(-100 if ignore_index is None else ignore_index, label_smoothing, reduction)
-    soft = target.shape == logits.shape
-    if not (
-        ignore_index is None and target.is_floating_point()
-        if soft
-        else valid_labels(logits, target, settings.ignore_index)
-    ):
-        return NotImplemented
-    if not valid_options(logits, weight, reduction):
-        return NotImplemented
-
-    def fused(x: Tensor, table: Tensor, bias: Tensor | None) -> Tensor:
-        return (
-            apply(LinearCrossEntropyFunction, x, table, bias, target, widen(weight), settings)
-            if alike(x, table, bias)
-            else NotImplemented
-        )
-
-    loss = with_autocast(Autocast.LOWER, fused, x, x, table, bias)
-    if loss is NotImplemented:
-        return loss
-    loss = loss if autocasting(x) else loss.to(x.dtype)
-    return loss if batched else loss.squeeze(0)
-
-
-if hasattr(nn, "LinearCrossEntropyLoss"):
-
-    class LinearCrossEntropyLoss(nn.LinearCrossEntropyLoss):
-        def forward(self, input: Tensor, target: Tensor) -> Tensor:
-            shape, bias = (self.num_classes, *self.out_features), self.linear.bias
-            return linear_cross_entropy(
-                input,
-                self.linear.weight.reshape(*shape, -1),
-                target,
-                linear_bias=None if bias is None else bias.reshape(shape),
-                weight=self.weight,
-                reduction=self.reduction,
-                ignore_index=self.ignore_index,
-                label_smoothing=self.label_smoothing,
-                options=self.options,
-            )

@@ -1,27 +1,23 @@
 """Losses that pull similar things together and push others at least a margin apart."""
 
-from collections.abc import Callable
-
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from torch_backprop.core import Autocast, Context, Function, apply, twin
-from torch_backprop.kernels import pointwise
-from torch_backprop.layers.arguments import expands_to
-from torch_backprop.layers.clipping import at_least, is_past
-from torch_backprop.layers.lengths import pairwise_distance
-from torch_backprop.losses.reduction import REDUCTIONS, chosen, in_common, reduced, reduced_formula, unreduced
+from torch_backprop.core import Context, Function, pointwise
+from torch_backprop.layers.activations.hard import clamp_min, passes_clamp
+from torch_backprop.losses.reduction import reduce_backward, reduce_formula, reduce_losses
 
 
 @pointwise
 def hinge(x: Tensor, target: Tensor, margin: float) -> Tensor:
-    return torch.where(target != -1, x, 0.0) + torch.where(target != 1, at_least(margin - x, 0.0), 0.0)
+    return torch.where(target != -1, x, 0.0) + torch.where(target != 1, clamp_min(margin - x, 0.0), 0.0)
 
 
 @pointwise
 def hinge_backward(x: Tensor, target: Tensor, margin: float, dlosses: Tensor) -> Tensor:
-    return torch.where(target != -1, dlosses, 0.0) - torch.where((target != 1) & is_past(margin - x, 0.0), dlosses, 0.0)
+    return torch.where(target != -1, dlosses, 0.0) - torch.where(
+        (target != 1) & passes_clamp(margin - x, 0.0), dlosses, 0.0
+    )
 
 
 class HingeEmbeddingFunction(Function):
@@ -31,32 +27,12 @@ class HingeEmbeddingFunction(Function):
     def forward(ctx: Context, x: Tensor, target: Tensor, margin: float, reduction: str) -> Tensor:
         ctx.save_for_backward(x, target)
         ctx.margin, ctx.reduction = margin, reduction
-        return reduced_formula(hinge, reduction, x, target, margin, leader=1)
+        return reduce_formula(hinge, reduction, x, target, margin, leader=1)
 
     @staticmethod
     def backward(ctx: Context, dloss: Tensor) -> tuple[Tensor | None, ...]:
         x, target = ctx.saved_tensors
-        return hinge_backward(x, target, ctx.margin, unreduced(dloss, ctx.reduction, x.numel())), None, None, None
-
-
-@twin(F.hinge_embedding_loss, Autocast.FLOAT32)
-def hinge_embedding_loss(
-    input: Tensor,
-    target: Tensor,
-    margin: float = 1.0,
-    size_average: bool | None = None,
-    reduce: bool | None = None,
-    reduction: str = "mean",
-) -> Tensor:
-    reduction = chosen(size_average, reduce, reduction)
-    if reduction not in REDUCTIONS:
-        return NotImplemented
-    return apply(HingeEmbeddingFunction, *in_common(input, target.detach().to(input.dtype)), float(margin), reduction)
-
-
-class HingeEmbeddingLoss(nn.HingeEmbeddingLoss):
-    def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return hinge_embedding_loss(input, target, self.margin, reduction=self.reduction)
+        return hinge_backward(x, target, ctx.margin, reduce_backward(dloss, ctx.reduction, x.numel())), None, None, None
 
 
 @pointwise
@@ -65,7 +41,7 @@ def products(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 @pointwise
-def mixture(a: Tensor, b: Tensor, of_a: Tensor, of_b: Tensor) -> Tensor:
+def linear_combination(a: Tensor, b: Tensor, of_a: Tensor, of_b: Tensor) -> Tensor:
     return of_a * a + of_b * b
 
 
@@ -89,50 +65,20 @@ class CosineEmbeddingFunction(Function):
         ctx.save_for_backward(a, b, target)
         ctx.margin, ctx.reduction = margin, reduction
         cos, _, _ = cosine(a, b)
-        return reduced(
-            torch.where(target == 1, 1 - cos, torch.where(target == -1, at_least(cos - margin, 0.0), 0.0)), reduction
-        )
+        if_unlike = torch.where(target == -1, clamp_min(cos - margin, 0.0), 0.0)
+        return reduce_losses(torch.where(target == 1, 1 - cos, if_unlike), reduction)
 
     @staticmethod
     def backward(ctx: Context, dloss: Tensor) -> tuple[Tensor | None, ...]:
         a, b, target = ctx.saved_tensors
         cos, aa, bb = cosine(a, b)
-        dlosses = unreduced(dloss, ctx.reduction, cos.numel())
-        dcos = torch.where(
-            target == 1, -dlosses, torch.where((target == -1) & is_past(cos - ctx.margin, 0.0), dlosses, 0.0)
-        )
+        dlosses = reduce_backward(dloss, ctx.reduction, cos.numel())
+        if_unlike = torch.where((target == -1) & passes_clamp(cos - ctx.margin, 0.0), dlosses, 0.0)
+        dcos = torch.where(target == 1, -dlosses, if_unlike)
         across = (dcos / (aa * bb).sqrt()).unsqueeze(-1)
-        da = mixture(a, b, (-dcos * cos / aa).unsqueeze(-1), across) if ctx.needs_input_grad[0] else None
-        db = mixture(a, b, across, (-dcos * cos / bb).unsqueeze(-1)) if ctx.needs_input_grad[1] else None
+        da = linear_combination(a, b, (-dcos * cos / aa).unsqueeze(-1), across) if ctx.needs_input_grad[0] else None
+        db = linear_combination(a, b, across, (-dcos * cos / bb).unsqueeze(-1)) if ctx.needs_input_grad[1] else None
         return da, db, None, None, None
-
-
-@twin(F.cosine_embedding_loss, Autocast.FLOAT32)
-def cosine_embedding_loss(
-    input1: Tensor,
-    input2: Tensor,
-    target: Tensor,
-    margin: float = 0,
-    size_average: bool | None = None,
-    reduce: bool | None = None,
-    reduction: str = "mean",
-) -> Tensor:
-    reduction = chosen(size_average, reduce, reduction)
-    if (
-        reduction not in REDUCTIONS
-        or target.dim() > 1
-        or input1.dim() != target.dim() + 1
-        or input1.shape != input2.shape
-    ):
-        return NotImplemented
-    if not expands_to(target, input1[..., 0]):
-        return NotImplemented
-    return apply(CosineEmbeddingFunction, *in_common(input1, input2), target.detach(), margin, reduction)
-
-
-class CosineEmbeddingLoss(nn.CosineEmbeddingLoss):
-    def forward(self, input1: Tensor, input2: Tensor, target: Tensor) -> Tensor:
-        return cosine_embedding_loss(input1, input2, target, self.margin, reduction=self.reduction)
 
 
 class TripletFunction(Function):
@@ -147,74 +93,12 @@ class TripletFunction(Function):
     def forward(ctx: Context, near: Tensor, far: Tensor, other: Tensor, margin: float, reduction: str) -> Tensor:
         ctx.save_for_backward(near, far, other)
         ctx.margin, ctx.reduction = margin, reduction
-        return reduced(at_least(margin + near - torch.minimum(far, other), 0.0), reduction)
+        return reduce_losses(clamp_min(margin + near - torch.minimum(far, other), 0.0), reduction)
 
     @staticmethod
     def backward(ctx: Context, dloss: Tensor) -> tuple[Tensor | None, ...]:
         near, far, other = ctx.saved_tensors
-        inside = is_past(ctx.margin + near - torch.minimum(far, other), 0.0)
-        dnear = torch.where(inside, unreduced(dloss, ctx.reduction, near.numel()), 0.0)
+        inside = passes_clamp(ctx.margin + near - torch.minimum(far, other), 0.0)
+        dnear = torch.where(inside, reduce_backward(dloss, ctx.reduction, near.numel()), 0.0)
         dfar = torch.where(far == other, -dnear / 2, torch.where(far > other, 0.0, -dnear))
         return dnear, dfar, -dnear - dfar, None, None
-
-
-@twin(F.triplet_margin_with_distance_loss, autocast=None)
-def triplet_margin_with_distance_loss(
-    anchor: Tensor,
-    positive: Tensor,
-    negative: Tensor,
-    *,
-    distance_function: Callable[[Tensor, Tensor], Tensor] | None = None,
-    margin: float = 1.0,
-    swap: bool = False,
-    reduction: str = "mean",
-) -> Tensor:
-    if reduction not in REDUCTIONS or margin <= 0 or not anchor.dim() == positive.dim() == negative.dim():
-        return NotImplemented
-    distance = pairwise_distance if distance_function is None else distance_function
-    near, far = distance(anchor, positive), distance(anchor, negative)
-    return apply(
-        TripletFunction, *in_common(near, far, distance(positive, negative) if swap else far), margin, reduction
-    )
-
-
-class TripletMarginWithDistanceLoss(nn.TripletMarginWithDistanceLoss):
-    def forward(self, anchor: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
-        return triplet_margin_with_distance_loss(
-            anchor,
-            positive,
-            negative,
-            distance_function=self.distance_function,
-            margin=self.margin,
-            swap=self.swap,
-            reduction=self.reduction,
-        )
-
-
-@twin(F.triplet_margin_loss, Autocast.FLOAT32)
-def triplet_margin_loss(
-    anchor: Tensor,
-    positive: Tensor,
-    negative: Tensor,
-    margin: float = 1.0,
-    p: float = 2,
-    eps: float = 1e-6,
-    swap: bool = False,
-    size_average: bool | None = None,
-    reduce: bool | None = None,
-    reduction: str = "mean",
-) -> Tensor:
-    def distance(a: Tensor, b: Tensor) -> Tensor:
-        return pairwise_distance(a, b, p, eps)
-
-    reduction = chosen(size_average, reduce, reduction)
-    return triplet_margin_with_distance_loss(
-        anchor, positive, negative, distance_function=distance, margin=margin, swap=swap, reduction=reduction
-    )
-
-
-class TripletMarginLoss(nn.TripletMarginLoss):
-    def forward(self, anchor: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
-        return triplet_margin_loss(
-            anchor, positive, negative, self.margin, self.p, self.eps, self.swap, reduction=self.reduction
-        )

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_backprop.core import Context, Function
+from torch_backprop.core.function import run_forward
 from torch_backprop.core.variants import as_tuple
 from torch_backprop.rules.families import Kinds
 
@@ -126,7 +127,7 @@ class Call:
 
     def output(self) -> Tensor:
         """Computed again, because a later layer may have overwritten it."""
-        return self.op.forward(Context((False,) * len(self.args)), self.x, *self.args[1:])
+        return run_forward(self.op.forward, (self.x, *self.args[1:]))[0]
 
     def state(self, name: str, make: Callable[[torch.Generator], Tensor], like: Tensor) -> Tensor:
         """As `Layer.state`, in the dtype of `like`. A module's later calls get "name_1" and so on."""
@@ -148,6 +149,4 @@ class Call:
         return self._backward(dy, self.ctx.saved_tensors, (False, *self.ctx.needs_input_grad[1:]))[1:]
 
     def _backward(self, dy: Tensor, saved: tuple[Any, ...], needs: tuple[bool, ...]) -> tuple[Any, ...]:
-        ctx = Context(())
-        vars(ctx).update(vars(self.ctx), saved_tensors=saved, needs_input_grad=needs)
-        return as_tuple(self.op.backward(ctx, dy))
+        return as_tuple(self.op.backward(self.ctx.holding(saved, needs), dy))

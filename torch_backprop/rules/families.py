@@ -1,13 +1,12 @@
-"""One name for a layer's Module, its functionals and its Function: Conv2d, F.conv2d and ConvFunction are all "conv"."""
+"""Which family of ops a module or a function runs: Conv2d, F.conv2d and ConvFunction are all "conv"."""
 
-import functools
+from typing import Any
 
 import torch
 
 from torch_backprop import nn
-from torch_backprop.conversion.selectors import is_library_class
-from torch_backprop.core import Function
-from torch_backprop.core.routing import stem
+from torch_backprop.conversion.selectors import functionals_of
+from torch_backprop.core import routing
 
 Kinds = tuple[type[torch.nn.Module], ...]
 
@@ -23,27 +22,12 @@ SMOOTH: Kinds = (
 )
 ELEMENTWISE: Kinds = (*STEPS, *SMOOTH, torch.nn.ReLU, torch.nn.LeakyReLU, torch.nn.Threshold)
 
-_ALIASES = {
-    **dict.fromkeys(("addmm", "multiheadattention", "multiheadattentionforward"), "linear"),  # its projections
-    **dict.fromkeys(("adaptiveavgpool", "globalavgpool"), "avgpool"),
-    **dict.fromkeys(("celu", "selu"), "elu"),
-    "adaptivemaxpool": "maxpool",
-    "expit": "sigmoid",
-    "relu6": "hardtanh",
-    "tanhgelu": "gelu",
-}
+
+def family_of_call(function: Any) -> str | None:
+    op = routing.OPS.get(routing.twin_of(function))
+    return None if op is None else op.family
 
 
-@functools.cache
-def family(name: str) -> str:
-    return _ALIASES.get(stem(name), stem(name))
-
-
-def family_of(kind: type[torch.nn.Module]) -> str:
-    """That of the nearest class that a library defines, so a user's subclass of Linear is "linear"."""
-    base = next(filter(is_library_class, kind.__mro__))
-    return "linear" if issubclass(base, torch.nn.Linear) else family(base.__name__.removeprefix("Lazy"))
-
-
-def has_function(name: str, base: type[Function] = Function) -> bool:
-    return any(family(op.__name__) == name or has_function(name, op) for op in base.__subclasses__())
+def family_of(kind: type[torch.nn.Module]) -> str | None:
+    """None unless it has a single backward pass. For MultiheadAttention it is that of its projections."""
+    return next(map(family_of_call, functionals_of(kind)), None)

@@ -10,7 +10,7 @@ from torch_backprop.conversion.interceptor import configure
 from torch_backprop.conversion.running import settings_of
 from torch_backprop.conversion.selectors import Selectors, is_library_class, listed, selected
 from torch_backprop.rules.base import Layer, Rule
-from torch_backprop.rules.families import family_of, has_function
+from torch_backprop.rules.families import family_of
 from torch_backprop.rules.interception import Binding, Use
 
 
@@ -70,7 +70,7 @@ def use_rule(model: nn.Module, rule: Rule, where: Selectors = None) -> RuleHandl
             else "such as FeedbackAlignment()"
         )
         raise TypeError(f"expected a Rule, not {rule!r:.80}: {hint}")
-    if unknown := [kind.__name__ for kind in rule.layers if not has_function(family_of(kind))]:
+    if unknown := [kind.__name__ for kind in rule.layers if not family_of(kind)]:
         raise TypeError(f"{unknown[0]} has no single backward pass for a rule to replace: override `around` instead")
     selectors = listed(where)
     if where is None and rule.needs_where:
@@ -106,10 +106,10 @@ def bind(model: nn.Module, use: Use, selectors: list[Any]) -> RuleHandle:
     return handle
 
 
-def _reach(model: nn.Module, rule: Rule, selectors: list[Any]) -> tuple[dict[nn.Module, set[str]], list[nn.Module]]:
+def _reach(model: nn.Module, rule: Rule, selectors: list[Any]) -> tuple[dict[nn.Module, set[Any]], list[nn.Module]]:
     """The families of op that the rule takes over in each module, and the modules that were picked by name or type."""
     usual = {family_of(kind) for kind in rule.default_layers()}
-    reach: dict[nn.Module, set[str]] = {}
+    reach: dict[nn.Module, set[Any]] = {}
     picked = (
         []
         if selectors
@@ -142,7 +142,7 @@ def _is_never_called(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear)
 
 
-def _could_run(module: nn.Module, families: set[str]) -> bool:
+def _could_run(module: nn.Module, families: set[Any]) -> bool:
     """The user's own code might call any functional. A Transformer layer calls its activation as one."""
     own_code = not is_library_class(type(module)) or hasattr(module, "activation")
     return bool(families) and not _is_never_called(module) and (own_code or family_of(type(module)) in families)

@@ -16,11 +16,12 @@ from torch import Tensor, nn
 
 from torch_backprop.conversion.interceptor import Interceptor, configure
 from torch_backprop.conversion.running import settings_of
-from torch_backprop.core import Function, private, replay, routing
+from torch_backprop.core import Function, private, routing
 from torch_backprop.core.interrupts import with_attribute
-from torch_backprop.core.switch import Switch
+from torch_backprop.core.state import state
+from torch_backprop.memory import policy
 from torch_backprop.rules.base import Layer, Rule
-from torch_backprop.rules.families import family
+from torch_backprop.rules.families import family_of_call
 from torch_backprop.rules.ruled import Error, Site, ruled
 
 
@@ -57,8 +58,8 @@ class Binding:
     @staticmethod
     def run(module: nn.Module, wrapped: Any, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """`forward`, under all of the module's rules. `wrapped` tells one of its interceptors from another."""
-        outer: Any = routing.current.rules
-        if _suspension.is_on or (outer is not None and outer.module is module and outer.wrapped is not wrapped):
+        outer: Any = state.rules
+        if state.rules_suspended or (outer is not None and outer.module is module and outer.wrapped is not wrapped):
             return forward(*args, **kwargs)
         bindings = settings_of(module).rules
         _refuse_tracers(bindings[0].use)
@@ -68,19 +69,16 @@ class Binding:
             if binding.is_picked:
                 forward = functools.partial(binding.use.rule.around, binding.layer.of(module), forward)
         frame = _Frame(module, wrapped, bindings, errors)
-        output = with_attribute(routing.current, "rules", frame, routing.under_the_mode, forward, args, kwargs)
+        output = with_attribute(state, "rules", frame, routing.under_the_mode, forward, args, kwargs)
         for binding in bindings:
             if binding.is_root:
                 _finish(binding.use, errors[binding.use], output)
         return output
 
 
-_suspension = Switch()
-
-
-def suspended() -> contextlib.AbstractContextManager[None]:
+def suspended() -> contextlib.AbstractContextManager[Any]:
     """A forward pass in this block and thread ignores every rule, so its backward gives the true gradient."""
-    return _suspension.turned_on()
+    return state.changed("rules_suspended", True)
 
 
 @dataclass
@@ -95,7 +93,7 @@ class _Frame:
     as_stock: bool = False
 
     def _uses(self, function: Any) -> list[Use]:
-        name = family(getattr(function, "__name__", ""))
+        name = family_of_call(function)
         return [each.use for each in self.bindings if name in each.families]
 
     def want(self, function: Any) -> bool:
@@ -107,24 +105,23 @@ class _Frame:
             raise use.refusal(
                 f"on {function.__name__} inside a checkpointed function or a custom Function: checkpoint a module"
             )
-        before, twin = self.calls[use], function if routing.is_ours(function) else None
+        before, twin = self.calls[use], function if function in routing.OPS else None
         if twin is None and (twin := routing.twin_for(function, args, kwargs)) is None:
-            result = replay.call_stock(function, args, kwargs)
+            result = policy.call_stock(function, args, kwargs)
         else:
-            as_stock = twin is not function and not routing.current.scope.takes(function, args, kwargs)
+            as_stock = twin is not function and not routing.in_scope(state.scope, function, args, kwargs)
             result = with_attribute(self, "as_stock", as_stock, functools.partial(twin, *args, **kwargs))
         first = result[0] if isinstance(result, tuple) else result
         passed_on = isinstance(first, Tensor) and first.requires_grad and first.numel() and torch.is_grad_enabled()
-        unchanged = family(function.__name__) == "dropout" and first is args[0]
+        unchanged = family_of_call(function) == "dropout" and first is args[0]
         if self.calls[use] == before and passed_on and not unchanged:
             raise use.refusal(f"on this call of {function.__name__}, which only PyTorch's own op can run")
         return result
 
     def replace(self, op: type[Function], args: tuple[Any, ...]) -> tuple[type[Function], tuple[Any, ...]]:
         """Rules stack: to a later one, the earlier one's gradient is the op's own."""
-        name = family(op.__name__)
         for binding in () if hasattr(op, "is_ruled") else self.bindings:
-            if name in binding.families:
+            if op.family in binding.families:
                 use, layer = binding.use, binding.layer.of(self.module)
                 site = Site(use.rule, layer, self.module, self.calls[use], self.errors.get(use), self.as_stock)
                 op, args = ruled(op), (*args, site)
@@ -157,7 +154,7 @@ class RuledForward(Interceptor):
     def __new__(cls) -> "RuledForward":
         return functools.partial.__new__(cls, print)  # a placeholder, until the state arrives
 
-    def __setstate__(self, state: Any) -> None:
-        like = Interceptor(state["module"], state["previous"])
+    def __setstate__(self, stored: Any) -> None:
+        like = Interceptor(stored["module"], stored["previous"])
         super().__setstate__((like.func, like.args, None, None))  # type: ignore[misc]
-        configure(state["module"], rules=tuple(state["bindings"]))
+        configure(stored["module"], rules=tuple(stored["bindings"]))

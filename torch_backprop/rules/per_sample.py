@@ -18,7 +18,7 @@ from torch_backprop.core import private
 from torch_backprop.inspection.graph import new_nodes
 from torch_backprop.rules import sample_formulas
 from torch_backprop.rules.base import Call, Rule
-from torch_backprop.rules.families import WEIGHTED, family
+from torch_backprop.rules.families import WEIGHTED
 from torch_backprop.rules.handle import bind
 from torch_backprop.rules.interception import Use
 from torch_backprop.rules.sample_formulas import Samples
@@ -69,7 +69,7 @@ class _Collector(Rule):
         self.candidates: dict[int, list[int]] = {}  # for each call, the arrangements that the first pass allows
 
     def backward(self, call: Call, dy: Tensor) -> Tensor | None:
-        if family(call.op.__name__) != "embedding":
+        if call.op.family != "embedding":
             return call.input_gradient(dy)
         if self.probing:
             self._probe(call, dy)
@@ -88,7 +88,7 @@ class _Collector(Rule):
         return ()
 
     def _formulas(self, call: Call, dy: Tensor) -> list[Samples]:
-        kind, x = family(call.op.__name__), call.x
+        kind, x = call.op.family, call.x
         if kind == "linear":
             return sample_formulas.linear(*self._batch_first(call, dy, x))
         if kind in ("conv", "convtranspose"):
@@ -120,7 +120,7 @@ class _Collector(Rule):
 
     def _arrangements(self, call: Call, dy: Tensor) -> Iterator[Callable[[Tensor], Tensor]]:
         """Ways to bring the batch to the front. It may be any dimension that counts rows, or folded into the first."""
-        kind, size = family(call.op.__name__), self.count + 1
+        kind, size = call.op.family, self.count + 1
         over_rows = kind in ("layernorm", "rmsnorm")
         row_dims = dy.dim() - 1 if kind in ("linear", "embedding") else len(call.args[5].shared) if over_rows else 0
         for dim in range(max(row_dims, 1) if dy.dim() > 1 else 0):
@@ -166,7 +166,7 @@ def _count_uses(collector: _Collector, outputs: list[Tensor], names: dict[Tensor
             )
         parents = [parent for parent, _ in node.next_functions]
         if getattr(getattr(node, "site", None), "rule", None) is collector:
-            is_table = family(type(node).__name__.removesuffix("Backward")) == "embedding"
+            is_table = getattr(private.function_of(node), "family", None) == "embedding"
             for parent in parents[:1] if is_table else parents[1:]:
                 collector.uses.update(_leaves_behind(parent))
             parents = [] if is_table else parents[:1]

@@ -6,7 +6,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from torch_backprop.core import Context, Function, paths
+from torch_backprop.core import Context, Function
+from torch_backprop.core.function import run_forward
+from torch_backprop.core.interrupts import with_attribute
+from torch_backprop.core.state import state
 from torch_backprop.core.variants import subclass
 from torch_backprop.rules.base import Call, Layer, Rule
 
@@ -33,24 +36,23 @@ def ruled(op: type[Function]) -> type[Function]:
 
     def forward(ctx: Context, *arguments: Any) -> Any:
         *args, site = arguments
-        inner = Context(ctx.needs_input_grad[:-1])
-        y = paths.formulas_only.around(op.forward, inner, *args) if site.as_stock else op.forward(inner, *args)
+        rounding, needs = site.as_stock or state.stock_rounding, ctx.needs_input_grad[:-1]
+        y, inner = with_attribute(state, "stock_rounding", rounding, run_forward, op.forward, args, needs)
         if not isinstance(y, Tensor):
             raise TypeError(f"a rule cannot apply to {op.__name__}, which has several outputs")
         kept = list(inner.saved_tensors)
         if site.rule.keeps_inputs:
             kept += [arg for arg in args if isinstance(arg, Tensor) and not any(arg is each for each in kept)]
         places = {id(tensor): place for place, tensor in enumerate(kept) if tensor is not None}
-        ctx.save_for_backward(*kept)
-        ctx.site, ctx.own, ctx.inner = site, len(inner.saved_tensors), {**vars(inner), "saved_tensors": ()}
+        ctx.site, ctx.own = site, len(inner.saved_tensors)
+        inner.hand_to(ctx, kept)
         ctx.args = [(places.get(id(arg)), None) if isinstance(arg, Tensor) else (None, arg) for arg in args]
         ctx.x_shape = args[0].shape
         return y
 
     def backward(ctx: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
-        saved, site, inner = ctx.saved_tensors, ctx.site, Context(())
-        needs = ctx.needs_input_grad[:-1]
-        vars(inner).update(ctx.inner, saved_tensors=saved[: ctx.own], needs_input_grad=needs)
+        saved, site, needs = ctx.saved_tensors, ctx.site, ctx.needs_input_grad[:-1]
+        inner = ctx.inner.holding(saved[: ctx.own])
         args = [arg if place is None else saved[place] for place, arg in ctx.args]
         call = Call(site.layer, op, site.number, args, inner, site.error and site.error.value, ctx.x_shape, id(ctx))
         others = tuple(site.rule.parameter_gradients(call, dy)) if any(needs[1:]) else ()

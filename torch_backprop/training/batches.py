@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torch_backprop.training.data import Split
-from torch_backprop.training.recipes import Recipe
+from torch_backprop.training.data.sets import Split
+from torch_backprop.training.optimization.recipes import Recipe
 
 
 def seed_from(*numbers: int) -> int:

@@ -15,13 +15,13 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 import torch_backprop
 from torch_backprop.rules import RuleError
 from torch_backprop.training import ranks, runs
-from torch_backprop.training.data import NAMES, load
+from torch_backprop.training.data.sets import NAMES, load
 from torch_backprop.training.errors import TrainingError
 from torch_backprop.training.experiment import train
-from torch_backprop.training.learning import RULES
 from torch_backprop.training.models import MODELS
+from torch_backprop.training.optimization.learning import RULES
+from torch_backprop.training.optimization.recipes import RECIPES
 from torch_backprop.training.prediction import predict
-from torch_backprop.training.recipes import RECIPES
 
 _SETTINGS = ("model", "recipe", "rule", "stock", "amp", "folds", "epochs", "batch_size", "lr", "seed")
 

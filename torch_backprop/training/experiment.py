@@ -14,14 +14,14 @@ from torch import nn
 
 from torch_backprop.conversion import revert
 from torch_backprop.training import ranks, runs
-from torch_backprop.training.data import Data, Split
+from torch_backprop.training.data.sets import Data, Split
+from torch_backprop.training.data.splits import fold_splits, validation_split
 from torch_backprop.training.errors import TrainingError
 from torch_backprop.training.evaluation import Evaluation, pooled
-from torch_backprop.training.learning import BACKPROPAGATION, RULES
 from torch_backprop.training.loop import Run
 from torch_backprop.training.models import build_model
-from torch_backprop.training.recipes import RECIPES, Settings, default_model, default_values
-from torch_backprop.training.splits import fold_splits, validation_split
+from torch_backprop.training.optimization.learning import BACKPROPAGATION, RULES
+from torch_backprop.training.optimization.recipes import RECIPES, Settings, default_model, default_values
 from torch_backprop.training.trainer import Trainer
 
 

@@ -17,7 +17,7 @@ from tqdm.auto import tqdm
 from torch_backprop import rules
 from torch_backprop.inspection.monitoring import Monitor
 from torch_backprop.training import board, ranks, runs
-from torch_backprop.training.data import Data, Split
+from torch_backprop.training.data.sets import Data, Split
 from torch_backprop.training.errors import TrainingError
 from torch_backprop.training.evaluation import Evaluation
 from torch_backprop.training.trainer import Trainer

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from torch_backprop.training import images, runs
+from torch_backprop.training import runs
 from torch_backprop.training.batches import Scaling
+from torch_backprop.training.data import images
 from torch_backprop.training.errors import TrainingError
-from torch_backprop.training.learning import RULES
 from torch_backprop.training.models import build_model
+from torch_backprop.training.optimization.learning import RULES
 
 _BATCH_SIZE = 64
 

@@ -11,13 +11,13 @@ import torch_backprop as tb
 from torch_backprop import rules
 from torch_backprop.core import private, widen
 from torch_backprop.training import batches, ranks
-from torch_backprop.training.data import Split
+from torch_backprop.training.data.sets import Split
 from torch_backprop.training.errors import TrainingError
 from torch_backprop.training.evaluation import Evaluation
-from torch_backprop.training.learning import RULES
 from torch_backprop.training.models import Whitening
-from torch_backprop.training.muon import Muon
-from torch_backprop.training.recipes import Recipe, Settings, share_of_peak
+from torch_backprop.training.optimization.learning import RULES
+from torch_backprop.training.optimization.muon import Muon
+from torch_backprop.training.optimization.recipes import Recipe, Settings, share_of_peak
 
 
 class Trainer:

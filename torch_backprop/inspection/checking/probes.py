@@ -24,8 +24,8 @@ def _unchanged(now: Tensor, before: Tensor) -> bool:
 
 def _with_gaps(dy: Tensor) -> Tensor:
     """The same values, with the dimensions in reverse order in memory, and every other element unused."""
-    room = dy.new_zeros(*reversed(dy.shape), 2)[..., 0]
-    return room.permute(tuple(reversed(range(dy.dim())))).copy_(dy)
+    strided = dy.new_zeros(*reversed(dy.shape), 2)[..., 0]
+    return strided.permute(tuple(reversed(range(dy.dim())))).copy_(dy)
 
 
 class Probes:

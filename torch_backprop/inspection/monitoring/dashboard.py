@@ -85,10 +85,8 @@ class Dashboard:
         """Arrows follow the gradient, and each layer's nodes share a box."""
         from tensorboard.compat.proto import event_pb2, graph_pb2
 
-        boxes, graph = (
-            {flow.layer: re.sub(r"[^\w.]+", "_", flow.name).strip("_") for flow in flows},
-            graph_pb2.GraphDef(),
-        )
+        boxes = {flow.layer: re.sub(r"[^\w.]+", "_", flow.name).strip("_") for flow in flows}
+        graph = graph_pb2.GraphDef()
         names = {
             key: "/".join([*([boxes[node.layer]] if node.layer in boxes else []), f"{node.op}_{number}"]).replace(
                 " ", "_"
@@ -118,10 +116,8 @@ def _heat_map(names: list[str], columns: Sequence[tuple[int, dict[str, float]]])
     figure = Figure(figsize=(6, 1.4 + 0.17 * min(len(names), _MOST_LABELS)), layout="constrained")
     axes, colours = figure.add_subplot(), matplotlib.colormaps["viridis"].with_extremes(under="black", bad="crimson")
     image = axes.imshow(logs, colours, aspect="auto", interpolation="nearest", vmin=low, vmax=high)
-    rows, steps = (
-        range(0, len(names), math.ceil(len(names) / _MOST_LABELS)),
-        range(0, len(columns), math.ceil(len(columns) / 8)),
-    )
+    rows = range(0, len(names), math.ceil(len(names) / _MOST_LABELS))
+    steps = range(0, len(columns), math.ceil(len(columns) / 8))
     axes.set_yticks(rows, [names[row] for row in rows], fontsize=9, parse_math=False)
     axes.set_xticks(steps, [str(columns[step][0]) for step in steps])
     axes.set_xlabel("step")

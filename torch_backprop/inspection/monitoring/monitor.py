@@ -5,7 +5,6 @@ import functools
 import logging
 import math
 import os
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from torch_backprop.core import private
-from torch_backprop.inspection.isolation import is_isolated, tensors_in
+from torch_backprop.core.state import state
+from torch_backprop.inspection.isolation import tensors_in
 from torch_backprop.inspection.monitoring import measures, verdicts
 from torch_backprop.inspection.monitoring.dashboard import Dashboard
 from torch_backprop.inspection.monitoring.faults import Faults
@@ -42,7 +42,9 @@ class Hook:
         return Hook, ()
 
 
-class _Thread(threading.local):
+class _Traces:
+    """What one monitor is following in one thread."""
+
     trace: Trace | None = None
     retrace: Trace | None = None
 
@@ -67,7 +69,7 @@ class Monitor:
             raise TypeError(f"expected a folder or a SummaryWriter, not {logdir_or_writer!r:.80}")
         self.writer, self.every, self.step = logdir_or_writer, every, 0
         self.alerts: list[Alert] = []
-        self._model, self._board, self._thread = model, Dashboard(self.writer), _Thread()
+        self._model, self._board = model, Dashboard(self.writer)
         self._faults = Faults(self._report, self._retrace)
         self._in_backward: dict[int, set[Trace]] = {}
         self._before_update: tuple[int, dict[str, Tensor]] | None = None
@@ -97,6 +99,10 @@ class Monitor:
             if self._owns_writer:
                 self.writer.close()
 
+    @property
+    def _thread(self) -> _Traces:
+        return state.traces.setdefault(self, _Traces())
+
     def __enter__(self) -> "Monitor":
         return self
 
@@ -119,7 +125,7 @@ class Monitor:
             not torch.is_grad_enabled()
             or private.backward_pass_number() >= 0
             or private.transforms_active()
-            or is_isolated()
+            or state.isolated
         ):
             return None
         if self._before_update and (self.step - self._before_update[0]).bit_count() == 1:  # 1, 2, 4 ... steps on

@@ -1,0 +1,22 @@
+"""What the core asks of `memory` and `kernels`. They import the core, so each plugs itself in here."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from torch import Tensor
+
+
+class MemoryPolicy(Protocol):
+    """Decides what is kept for backward. `memory/policy.py` describes each call."""
+
+    def apply(self, op: Any, args: tuple[Any, ...], inplace: bool) -> Any: ...
+    def call_stock(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], replay: bool = True) -> Any: ...
+    def before_write(self, tensor: Tensor) -> None: ...
+    def pack_saved(self, ctx: Any, values: tuple[Any, ...]) -> tuple[Any, ...]: ...
+    def unpack_saved(self, ctx: Any, tensors: tuple[Any, ...]) -> tuple[Any, ...]: ...
+
+
+memory: MemoryPolicy
+
+run_kernel: Callable[[Any, tuple[Any, ...], Tensor | None], Any]
+"""Given a formula, its arguments and a tensor that it may overwrite: its result, or `NotImplemented`."""

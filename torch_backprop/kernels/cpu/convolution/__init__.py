@@ -1,0 +1,1 @@
+"""Convolution and its two gradients. `methods.py` chooses among the rest."""

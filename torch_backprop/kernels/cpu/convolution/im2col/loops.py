@@ -1,0 +1,211 @@
+"""The loops of `plan.py`: unfold a block of columns, multiply, and write the result back."""
+
+from typing import NamedTuple
+
+from torch_backprop.kernels.cpu.convolution.im2col.unfolding import (
+    Unfolded,
+    fold,
+    forget_runs,
+    list_runs,
+    prefetch_columns,
+    put,
+    unfold,
+)
+from torch_backprop.kernels.cpu.matmul.microkernel import PANEL, Matrix, Packed, copy_rows, multiply, pack
+from torch_backprop.kernels.cpu.runtime import simd
+from torch_backprop.kernels.cpu.runtime.images import Images
+from torch_backprop.kernels.cpu.runtime.launch import Kernel, ceil_div, share
+from torch_backprop.kernels.cpu.runtime.prefetch import clear_queue
+from torch_backprop.kernels.cpu.runtime.simd import LANES, Array, fill, inlined, store
+
+
+class Split(NamedTuple):
+    """A job is one group of the convolution, one slice of its channels, and one piece of the columns."""
+
+    groups: int
+    inputs: int  # in a group
+    outputs: int
+    slices: int
+    pieces: int
+    columns: int  # at a time
+    channels: int  # inputs at a time
+    padded: int
+    unit: int  # pieces start at multiples of this many columns
+
+
+@inlined
+def _my_jobs(split: Split, part: int, parts: int) -> tuple[int, int]:
+    return share(split.groups * split.slices * split.pieces, part, parts)
+
+
+@inlined
+def _job(split: Split, job: int, channels: int, columns: int) -> tuple[int, int, int, int, int]:
+    """Its group, and its share of these channels and of these columns."""
+    top, bottom = share(channels, job // split.pieces % split.slices, split.slices)
+    left, right = share(ceil_div(columns, split.unit), job % split.pieces, split.pieces)
+    return job // (split.pieces * split.slices), top, bottom, left * split.unit, min(right * split.unit, columns)
+
+
+@inlined
+def _next_block(split: Split, first: int, right: int) -> tuple[int, int]:
+    return first + split.columns, min(first + 2 * split.columns, right)
+
+
+@inlined
+def _as_matrix(matrix: Unfolded) -> Matrix:
+    return Matrix(matrix.data, 0, matrix.row_step, 1)
+
+
+@inlined
+def _multiply_into(
+    a: Matrix, b: Packed, y: Images, channel: int, first: int, sizes: tuple[int, int, int], adding: bool, queue: Array
+) -> None:
+    """Straight into the planes, where each image's columns are whole panels."""
+    (rows, depth, columns), done = sizes, 0
+    while done < columns:
+        image, pixel = divmod(first + done, y.pixels)
+        target = Matrix(y.data, image * y.image_step + channel * y.channel_step + pixel, y.channel_step, 1)
+        width = min(columns - done, y.pixels - pixel)
+        multiply(
+            a, Packed(b.data, done // PANEL * b.panel_step, b.panel_step), target, rows, depth, width, adding, queue
+        )
+        done += width
+
+
+@Kernel
+def convolve(
+    part: int,
+    parts: int,
+    x: Images,
+    weight: Array,
+    bias: Array,
+    y: Images,
+    split: Split,
+    fields: Unfolded,
+    out: Unfolded,
+    queue: Array,
+) -> None:
+    depth, total = split.inputs * fields.taps, y.count * y.pixels
+    forget_runs(fields), forget_runs(out)
+    direct = y.pixels % PANEL == 0 and not len(bias)
+    for job in range(*_my_jobs(split, part, parts)):
+        group, top, bottom, left, right = _job(split, job, split.outputs, total)
+        top, rows = group * split.outputs + top, bottom - top
+        for first in range(left, right, split.columns):
+            columns = min(split.columns, right - first)
+            if list_runs(fields, x, first, columns) and (split.padded or columns % LANES):
+                fill(fields.data, 0.0)
+            clear_queue(queue)
+            prefetch_columns(queue, out, y, top, rows, first, first + columns)
+            prefetch_columns(queue, fields, x, group * split.inputs, split.inputs, *_next_block(split, first, right))
+            for channel in range(0, split.inputs, split.channels):
+                channels = min(split.channels, split.inputs - channel)
+                unfold(x, group * split.inputs + channel, channels, fields)
+                filters = Matrix(weight, top * depth + channel * fields.taps, depth, 1)
+                packed = Packed(fields.data, 0, fields.panel_step)
+                sizes = rows, channels * fields.taps, columns
+                if direct:
+                    _multiply_into(filters, packed, y, top, first, sizes, channel > 0, queue)
+                else:
+                    multiply(filters, packed, _as_matrix(out), *sizes, channel > 0, queue)
+            if not direct:
+                list_runs(out, y, first, columns)
+                put(out, y, top, rows, bias)
+
+
+@Kernel
+def scatter(
+    part: int,
+    parts: int,
+    dy: Images,
+    weight: Array,
+    bias: Array,
+    dx: Images,
+    split: Split,
+    overlapping: int,
+    gradients: Unfolded,
+    filters: Matrix,
+    fields: Unfolded,
+    queue: Array,
+) -> None:
+    """The pieces are whole images, so no two jobs add to one pixel."""
+    depth = split.inputs * fields.taps
+    forget_runs(fields), forget_runs(gradients)
+    for job in range(*_my_jobs(split, part, parts)):
+        group, top, bottom, left, right = _job(split, job, split.inputs, dy.count * dy.pixels)
+        offset, image = group * split.inputs, left // dy.pixels
+        for first in range(left, right, split.columns):
+            columns = min(split.columns, right - first)
+            while overlapping and image * dy.pixels < first + columns:
+                for channel in range(offset + top, offset + bottom):
+                    start = image * dx.image_step + channel * dx.pixels
+                    shift = bias[channel] if len(bias) else simd.ZERO
+                    for pixel in range(0, dx.pixels, LANES):
+                        store(dx.data, start + pixel, dx.pixels - pixel, shift)
+                image += 1
+            if list_runs(gradients, dy, first, columns) and columns % LANES:
+                fill(gradients.data, 0.0)
+            clear_queue(queue)
+            prefetch_columns(
+                queue, gradients, dy, group * split.outputs, split.outputs, *_next_block(split, first, right)
+            )
+            prefetch_columns(queue, fields, dx, offset + top, bottom - top, *_next_block(split, first, right))
+            unfold(dy, group * split.outputs, split.outputs, gradients)
+            list_runs(fields, dx, first, columns)
+            for channel in range(top, bottom, split.channels):
+                channels = min(split.channels, bottom - channel)
+                source = Matrix(weight, group * split.outputs * depth + channel * fields.taps, depth, 1)
+                copy_rows(source, filters, split.outputs, channels * fields.taps, 1.0)
+                transposed = Matrix(filters.data, 0, 1, filters.row_step)
+                packed = Packed(gradients.data, 0, gradients.panel_step)
+                sizes = channels * fields.taps, split.outputs, columns
+                if dx.pixels % PANEL == 0 and not (overlapping or len(bias)):
+                    _multiply_into(transposed, packed, dx, offset + channel, first, sizes, False, queue)
+                    continue
+                multiply(transposed, packed, _as_matrix(fields), *sizes, False, queue)
+                if overlapping:
+                    fold(fields, dx, offset + channel, channels)
+                else:
+                    put(fields, dx, offset + channel, channels, bias)
+
+
+@Kernel
+def correlate(
+    part: int,
+    parts: int,
+    x: Images,
+    dy: Images,
+    dweight: Array,
+    split: Split,
+    fields: Unfolded,
+    gradients: Unfolded,
+    buffer: Array,
+    sums: Matrix,
+    queue: Array,
+) -> None:
+    """`dweight` has a gradient for each piece."""
+    depth = split.inputs * fields.taps
+    forget_runs(fields), forget_runs(gradients)
+    for job in range(*_my_jobs(split, part, parts)):
+        group, top, bottom, left, right = _job(
+            split, job, (split.inputs - 1) // split.channels + 1, dy.count * dy.pixels
+        )
+        for channel in range(top * split.channels, min(bottom * split.channels, split.inputs), split.channels):
+            channels = min(split.channels, split.inputs - channel)
+            for first in range(left, right, split.columns):
+                columns = min(split.columns, right - first)
+                if list_runs(fields, x, first, columns) and split.padded:
+                    fill(fields.data, 0.0)
+                clear_queue(queue)
+                ahead = _next_block(split, first, right)
+                prefetch_columns(queue, gradients, dy, group * split.outputs, split.outputs, *ahead)
+                prefetch_columns(queue, fields, x, group * split.inputs + channel, channels, *ahead)
+                if right - left > split.columns or channel == top * split.channels:
+                    list_runs(gradients, dy, first, columns)
+                    unfold(dy, group * split.outputs, split.outputs, gradients)
+                unfold(x, group * split.inputs + channel, channels, fields)
+                packed = pack(Matrix(fields.data, 0, 1, fields.row_step), columns, channels * fields.taps, buffer)
+                sizes = split.outputs, columns, channels * fields.taps
+                multiply(_as_matrix(gradients), packed, sums, *sizes, first > left, queue)
+            start = (job % split.pieces * split.groups + group) * split.outputs * depth + channel * fields.taps
+            copy_rows(sums, Matrix(dweight, start, depth, 1), split.outputs, channels * fields.taps, 1.0)

@@ -1,0 +1,1 @@
+"""Winograd convolution. `transforms.py` has the mathematics."""

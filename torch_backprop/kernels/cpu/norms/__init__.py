@@ -1,0 +1,1 @@
+"""The mean-and-variance norms."""

@@ -1,0 +1,1 @@
+"""Any pointwise formula, compiled from its own source."""

@@ -1,0 +1,1 @@
+"""What the CPU kernels share: vectors, memory, compiling and launching."""

@@ -1,0 +1,1 @@
+"""Layers that move or mix pixels with fixed weights."""

@@ -1,0 +1,139 @@
+"""Writing a recipe for a cheap op's output, binding it to memory that is held anyway, and running it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_backprop.core import paths, private
+from torch_backprop.core.function import Function, run_forward
+from torch_backprop.core.interrupts import without_autocast, without_gradients
+from torch_backprop.core.layout import Layout, is_dense
+from torch_backprop.core.state import state
+from torch_backprop.memory import ledger
+from torch_backprop.memory.ledger import Contents, Ingredient, Recipe, Source, View, view_of
+
+# Residual chains would otherwise replay the whole network for each layer. Past this many ops the tensor is stored,
+# and later recipes start from it, so time stays linear in depth.
+MAX_STEPS = 12
+
+# An argument this many times smaller than the output (a norm's weight, a seed) is copied into the recipe.
+_COPY_RATIO = 16
+
+
+def write(op: type[Function], args: Sequence[Any], y: Tensor, known: Mapping[int, Contents | None]) -> None:
+    """Note how to remake `y`. `known` has the arguments' contents by `id`, from before an in-place op changed them."""
+    if state.watch is None and not y.is_cpu:  # checking it would stall a GPU
+        return
+    if private.autocast_active() and torch.is_autocast_enabled(y.device.type):  # it will be off in a replay
+        return
+    parts, small, depth = list(args), [], 1
+    most = 1 if op.joins_inputs else max(y.numel() // _COPY_RATIO, 1)
+    for slot, arg in enumerate(args):
+        if not isinstance(arg, Tensor):
+            continue
+        if arg is not y and arg.numel() <= most:
+            small.append(slot)
+            continue
+        contents = known.get(id(arg))
+        if contents is None and arg is not y and paths.plain(arg) and (op.joins_inputs or ledger.is_held(arg)):
+            contents = ledger.enter(arg)
+        if contents is None:
+            return
+        parts[slot] = Ingredient(contents, view_of(arg))
+        if contents.recipe:
+            depth = max(depth, 1 + contents.recipe.depth)
+    if depth > MAX_STEPS or not (paths.plain(y) and is_dense(y) and y.untyped_storage().nbytes() == y.nbytes):
+        return
+    if output := ledger.enter(y):
+        for slot in small:
+            parts[slot] = (args[slot].detach() if args[slot].requires_grad else args[slot]).clone()
+        output.recipe = Recipe(op, parts, view_of(y), depth)
+
+
+class Plan(NamedTuple):
+    """A recipe bound to real memory, which it keeps alive."""
+
+    view: View
+    source: Source | Recipe  # a recipe's ingredients are plans
+    steps: int
+    dtype: torch.dtype
+    watched: bool  # no write can have gone unnoticed since its first step ran
+
+    def tensors(self) -> Iterator[Tensor]:
+        for part in self.source.args if isinstance(self.source, Recipe) else (self.source.tensor,):
+            if isinstance(part, Plan):
+                yield from part.tensors()
+            elif isinstance(part, Tensor):
+                yield part
+
+    def is_whole_temporary(self) -> bool:
+        """May whoever runs it write over the result?"""
+        return isinstance(self.source, Recipe) and self.view == self.source.view
+
+    def run(self) -> Tensor:
+        if not isinstance(self.source, Recipe):
+            return self.source.read(self.view)
+        whole = _run(self.source, self.dtype)
+        return whole if self.view == self.source.view else whole.as_strided(*self.view)
+
+
+def plan(tensor: Tensor, contents: Contents) -> Plan | None:
+    """How to remake `tensor` from memory that is held anyway, if that is possible in few enough steps.
+
+    Outside a watched forward pass, `.data` or NumPy may have changed anything on the way, so the plan is tried first.
+    """
+    bound = _bind(Ingredient(contents, view_of(tensor)), MAX_STEPS, adopt=False) if contents.recipe else None
+    if bound is None or not bound.steps:
+        return None
+    return bound if bound.watched or (tensor.is_cpu and torch.equal(replay(bound), tensor)) else None
+
+
+def _bind(ingredient: Ingredient, steps: int, adopt: bool) -> Plan | None:
+    contents, view = ingredient
+    watched = contents.watch is not None and contents.watch is state.watch
+    source = contents.existing_source() or contents.source(contents.held_tensor())
+    if source is None and contents.recipe and steps > 0 and (recipe := _bind_recipe(contents.recipe, steps)):
+        plans = [arg for arg in recipe.args if type(arg) is Plan]
+        watched = watched and all(each.watched for each in plans)
+        return Plan(view, recipe, 1 + sum(each.steps for each in plans), contents.dtype, watched)
+    live = contents.live_tensor() if source is None and adopt and watched else None
+    if live is not None and live.untyped_storage().nbytes() == live.nbytes:  # a slice would keep its whole base alive
+        source = contents.source(live)
+    return None if source is None or not source.is_intact() else Plan(view, source, 0, contents.dtype, watched)
+
+
+def _bind_recipe(recipe: Recipe, steps: int) -> Recipe | None:
+    args, used = list(recipe.args), 1
+    for slot, arg in enumerate(args):
+        if type(arg) is Ingredient:
+            bound = _bind(arg, steps - used, recipe.op.joins_inputs)
+            if bound is None:
+                return None
+            args[slot], used = bound, used + bound.steps
+    return Recipe(recipe.op, args, recipe.view, recipe.depth)
+
+
+def _run(recipe: Recipe, dtype: torch.dtype) -> Tensor:
+    args, first = list(recipe.args), recipe.args[0]
+    plans = [(-arg.steps, slot) for slot, arg in enumerate(args) if type(arg) is Plan]
+    for _, slot in sorted(plans):  # longest first, for the fewest live temporaries
+        args[slot] = args[slot].run()
+    spare = type(first) is Plan and first.is_whole_temporary() and first.view == recipe.view and first.dtype is dtype
+    y, _ = run_forward(recipe.op.promised_forward, args, out=args[0] if spare else None)
+    y = y if y.dtype is dtype else y.to(dtype)  # in place, the op rounded to its first argument's dtype
+    if view_of(y) == recipe.view:
+        return y
+    if y.storage_offset() or not Layout(*recipe.view[:2]).matches(y):
+        return y.new_empty_strided(*recipe.view[:2]).copy_(y)
+    return y.as_strided(*recipe.view)
+
+
+def replay(bound: Plan) -> Tensor:
+    """A Function's `forward` runs without gradients, and ours without autocast."""
+    if private.autocast_active():
+        return without_autocast(next(bound.tensors()).device.type, without_gradients, bound.run)
+    return without_gradients(bound.run) if torch.is_grad_enabled() else bound.run()

@@ -1,0 +1,112 @@
+"""Replay: saving the recipe for a tensor in place of the tensor.
+
+A cheap op leaves a recipe for its output. When a later op saves that output, saved-tensor hooks swap in the recipe and
+run it in backward. Autograd gives the replayed tensor its history back, so the later op need not know, and may be one
+of PyTorch's own.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_backprop.core import paths, private
+from torch_backprop.core.function import Function, Kept, is_replayable
+from torch_backprop.core.state import state
+from torch_backprop.core.variants import Alias, Copy, into
+from torch_backprop.memory import ledger, pool, recipes, saving
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def apply(op: type[Function], args: Sequence[Any], call: Callable[..., Any], inplace: bool = False) -> Any:
+    """`call(*args)`, where `call` applies `op` or an in-place form of it."""
+    least, ways = paths.replay_threshold(), op.kept_by_stock(*args) if op.kept_by_stock else ()
+    large = [arg for arg in args if type(arg) in _PLAIN and arg.numel() >= least]
+    if not ((large or ways) and saving.available() and all(map(paths.plain, large))):
+        if ways and private.saved_tensor_hooks_installed():  # they get what PyTorch's op would give them
+            args = [*map(_as_stock_keeps, args, ways), *args[len(ways) :]]
+        return _with_mask_watched(op, args, call(*args), inplace)
+
+    known = {id(arg): contents for arg in large if (contents := ledger.contents_of(arg))}
+    noise = _generator_state(large[0]) if large and op.replayable else None
+    saved: list[saving.Saved] = []
+    if op.overwrites:
+        y = _with_mask_watched(op, args, call(*args), inplace)
+    else:
+        kept = dict.fromkeys(map(id, args), Kept.ITSELF)
+        y, saved = saving.with_hooks(call, args, {}, kept | dict(zip(map(id, args), ways, strict=False)))
+    if large and not inplace:
+        pool.note_uses(args, y)
+    if op.overwrites and len(large) > 1:
+        pool.note_sum(y)
+    pure = noise is not None and noise == _generator_state(large[0])
+    return _settled(op, args, y, saved, known if pure else None, least)
+
+
+def _as_stock_keeps(arg: Any, kept: Kept) -> Any:
+    if kept is Kept.ITSELF or not isinstance(arg, Tensor):
+        return arg
+    return Copy.apply(arg) if kept in saving.COPIES else arg.view_as(arg)
+
+
+def _generator_state(x: Tensor) -> bytes | int:
+    """A `forward` that draws from PyTorch's generator would draw something else in a replay."""
+    if x.is_cuda:
+        return torch.cuda.get_rng_state(x.device).numpy().tobytes()
+    return torch.default_generator.get_state().numpy().tobytes()
+
+
+def _with_mask_watched(op: type[Function], args: Sequence[Any], y: Any, inplace: bool) -> Any:
+    if op.stock_masks_by and state.watch is not None and not private.watched():
+        subject = {"input": args[0], "output": y}.get(op.stock_masks_by[inplace] or "")
+        if subject is not None and paths.plain(subject):
+            saving.Mask(op, args[1:], subject, y.grad_fn)
+    return y
+
+
+def apply_over(op: type[Function], args: Sequence[Any]) -> Any:
+    """Apply in place an op that saves its input. That takes a copy of the input, unless it can be replayed."""
+    x, call, least = args[0], functools.partial(into(op).apply, args[0]), paths.replay_threshold()
+    alone = is_replayable(op) and type(x) is Tensor and not any(isinstance(arg, Tensor) for arg in args[1:])
+    contents = ledger.contents_of(x) if alone and saving.available() and paths.plain(x) else None
+    bound = recipes.plan(x, contents) if contents else None
+    if not (contents and bound):
+        return apply(op, (apply(Copy, (x,), Copy.apply), *args[1:]), call, inplace=True)
+    args, noise = (Alias.apply(x), *args[1:]), _generator_state(x)
+    y, saved = saving.with_hooks(call, args, {}, {})
+    for entry in saved:
+        if entry.tensor.untyped_storage() is x.untyped_storage() and entry.version == 0:  # type: ignore[union-attr]
+            entry.plan, entry.tensor = bound._replace(view=ledger.view_of(entry.tensor)), None  # type: ignore[arg-type]
+    known = {id(args[0]): contents} if noise == _generator_state(x) else None
+    return _settled(op, args, y, [entry for entry in saved if not entry.plan], known, least)
+
+
+def _settled(
+    op: type[Function],
+    args: Sequence[Any],
+    y: Any,
+    saved: Sequence[Any],
+    known: Mapping[int, ledger.Contents] | None,
+    least: int,
+) -> Any:
+    """The inputs that this op holds make its recipe possible, and that recipe serves its own saved output too."""
+    replayable, output = known is not None and is_replayable(op) and y.numel() >= least, []
+    for entry in saved:
+        if entry.tensor.numel() < least:
+            continue
+        if replayable and entry.tensor.is_set_to(y):
+            output.append(entry)
+        else:
+            entry.settle(least)
+    if replayable and known is not None:
+        recipes.write(op, args, y, known)
+    for entry in output:
+        entry.settle(least)
+    for entry in saved:
+        entry.protect()
+    return y

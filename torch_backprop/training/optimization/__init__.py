@@ -1,0 +1,1 @@
+"""How a model learns: rules, optimisers and their settings."""

@@ -1,0 +1,1 @@
+"""The functionals of the losses."""
