@@ -16,6 +16,7 @@ from torch_backprop.core.variants import as_tuple
 from torch_backprop.kernels import Planner
 from torch_backprop.kernels.aten import attention, linear
 from torch_backprop.kernels.aten import pointwise as slices
+from torch_backprop.kernels.failures import Unsuitable
 from torch_backprop.memory.packing import pack, unpack
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -55,8 +56,7 @@ PAIRS = [(target, each) for target in formulas() for each in target.implementati
 
 
 def name_of(pair):
-    kernel = pair[1].kernel
-    return f"{pair[0].__name__}-{pair[1].device or kernel.__name__}"
+    return f"{pair[0].__name__}-{pair[1].device or 'aten'}"
 
 
 @pytest.mark.parametrize("pair", PAIRS, ids=name_of)
@@ -72,8 +72,11 @@ def test_a_kernel_gives_what_its_formula_gives(pair, always, monkeypatch):
         kernel, mine, exact = implementation.kernel, copied(args), copied(args, torch.float64)
         if isinstance(target, pointwise):
             mine = private.map_tensors(lambda x: pack(x) if x.dtype is torch.bool else x, mine)
-        kernel = kernel.plan(*mine) if isinstance(kernel, Planner) else kernel
-        if kernel is None or (got := kernel(*mine)) is NotImplemented:
+        try:
+            got = (kernel.plan(*mine) if isinstance(kernel, Planner) else kernel)(*mine)
+        except Unsuitable:
+            continue
+        if got is NotImplemented:
             continue
         with kernels("never"):
             want = written(target, exact)

@@ -9,6 +9,7 @@ from typing import ParamSpec, TypeVar
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.nn import Parameter
 
 from torch_backprop.core import private
 
@@ -53,16 +54,25 @@ def plain(tensor: Tensor) -> bool:
     """Is this an ordinary tensor whose values lie in its storage?"""
     kind = type(tensor)
     return (
-        (kind is Tensor or not private.overrides_operators(kind))
+        (kind is Tensor or kind is Parameter or not private.overrides_operators(kind))
         and tensor.layout is torch.strided
         and private.has_own_memory(tensor)
         and not (tensor.is_meta or tensor.is_nested or tensor.is_neg())
     )
 
 
-def has_memory(tensor: Tensor) -> bool:
-    """May a kernel read it? Kernels record no history, so a pass that is itself differentiated runs the formulas."""
-    return plain(tensor) and not (tensor.requires_grad and torch.is_grad_enabled()) and tensor.data_ptr() != 0
+def in_memory(tensors: Iterable[Tensor]) -> bool:
+    """May a kernel read these strided tensors? It records no history, so none may need any."""
+    recording = torch.is_grad_enabled()
+    for tensor in tensors:
+        kind = type(tensor)
+        if kind is not Tensor and kind is not Parameter and private.overrides_operators(kind):
+            return False
+        if (recording and tensor.requires_grad) or tensor.is_neg():
+            return False
+        if not (private.has_own_memory(tensor) and tensor.data_ptr()):
+            return False
+    return True
 
 
 def share_memory(x: Tensor, other: object) -> bool:

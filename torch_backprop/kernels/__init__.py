@@ -1,8 +1,9 @@
 """The seam between formulas and what runs in their place.
 
 A back end imports a formula and declares, beside its kernel, `@implements(formula, ...)`. For each signature of a call,
-the seam lists the kernels that suit it, those for its device first. They are tried in turn. Each may decline by
-returning `NotImplemented`, and in the end the formula runs as written.
+the seam lists the kernels that suit it, those for its device first. They are tried in turn, and in the end the
+formula runs as written. A kernel declines one call by returning `NotImplemented`. A device's kernel declines the whole
+signature by raising `Unsuitable`.
 """
 
 import functools
@@ -32,7 +33,7 @@ _SIGNATURES = 1024  # remembered for each formula
 
 
 class Planner(NamedTuple):
-    """A kernel that is made once for each signature: `plan(*args)` returns what runs such calls, or None."""
+    """A kernel that is made once for each signature: `plan(*args)` returns what runs such calls."""
 
     plan: Callable[..., Any]
 
@@ -89,10 +90,6 @@ def load(device: str) -> None:
         failures.report(error, "a formula")
 
 
-def _decline(*args: Any, out: Tensor | None = None) -> Any:
-    return NotImplemented
-
-
 class Choice:
     """The kernels that suit one signature. It holds until something that the formula reaches is replaced."""
 
@@ -110,21 +107,35 @@ class Choice:
         if self.reach and not all(each.from_source for each in suited) and (edited := self.reach.edited()):
             failures.report_edit(edited, target.__name__)
             suited = [each for each in suited if each.from_source]
-        self.kernels = {each: each.kernel for each in suited}
+        self.name = target.__name__
+        self.kernels: dict[Implementation, Any] = {each: each.kernel for each in suited}
 
-    def run(self, each: Implementation, name: str, args: tuple[Any, ...], out: Tensor | None) -> Any:
-        try:
-            if isinstance(kernel := self.kernels[each], Planner):
-                kernel = self.kernels[each] = kernel.plan(*args) or _decline
-            if out is None or not each.overwrites:
-                return kernel(*args)
-        except Exception as error:
-            if each.device is None or isinstance(error, torch.OutOfMemoryError):
-                raise
-            self.kernels[each] = _decline
-            failures.report(error, name)
-            return NotImplemented
-        return kernel(*args, out=out)  # once it has written over an input, nothing else can take the call
+    def run(self, args: tuple[Any, ...], in_memory: bool, out: Tensor | None) -> Any:
+        for each, kernel in self.kernels.items():
+            if not (in_memory or each.differentiable):
+                continue
+            writes = out is not None and each.overwrites
+            try:
+                if type(kernel) is Planner:
+                    kernel = self.kernels[each] = kernel.plan(*args)
+                result = None if writes else kernel(*args)
+            except Exception as error:
+                if each.device is None or isinstance(error, torch.OutOfMemoryError):
+                    raise
+                self._drop(each, error)
+                continue
+            if writes:  # outside the `try`: once an input is written over, nothing else can take the call
+                result = kernel(*args, out=out)
+            if result is not NotImplemented:
+                return result
+        return NotImplemented
+
+    def _drop(self, implementation: Implementation, error: Exception) -> None:
+        self.kernels = {each: kernel for each, kernel in self.kernels.items() if each is not implementation}
+        if not isinstance(error, failures.Unsuitable):
+            failures.report(error, self.name)
+        elif not self.kernels:
+            self.reach = None
 
 
 def _signature(args: tuple[Any, ...], tensors: list[Tensor]) -> list[Any]:
@@ -163,12 +174,7 @@ def run(target: Any, args: tuple[Any, ...], out: Tensor | None) -> Any:
         if len(target.choices) >= _SIGNATURES:
             target.choices.clear()
         choice = target.choices[key] = Choice(target, args, tensors, policy)
-    in_memory = choice.kernels and not watched and all(map(paths.has_memory, tensors))
-    for each in choice.kernels:
-        result = choice.run(each, target.__name__, args, out) if in_memory or each.differentiable else NotImplemented
-        if result is not NotImplemented:
-            return result
-    return NotImplemented
+    return choice.run(args, not watched and paths.in_memory(tensors), out) if choice.kernels else NotImplemented
 
 
 extensions.run_kernel = run

@@ -13,7 +13,7 @@ class _Warned:
 
 
 def report(error: Exception, formula: str) -> None:
-    if not (_Warned.already or isinstance(error, Unsuitable)):
+    if not _Warned.already:
         reason = (str(error).strip().splitlines() or [""])[0]
         warnings.warn(
             f"{formula} runs as written, because its kernel does not compile ({type(error).__name__}: {reason}). "

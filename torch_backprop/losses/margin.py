@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torch_backprop.core import Context, Function, pointwise
+from torch_backprop.core import Context, Function, formula, pointwise
 from torch_backprop.layers.activations.hard import clamp_min, passes_clamp
 from torch_backprop.layers.activations.sigmoid import log_sigmoid
 from torch_backprop.losses.reduction import reduce_backward, reduce_formula, reduce_losses
@@ -125,6 +125,18 @@ def pairs(x: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
     return of_others, of_labels, others.unsqueeze(1).to(x.dtype), listed.unsqueeze(2).to(x.dtype)
 
 
+@formula
+def multilabel_margin(x: Tensor, labels: Tensor) -> Tensor:
+    return pair_hinge.sum(*pairs(x, labels), dims=(1, 2), keepdim=False) / x.shape[1]
+
+
+@formula
+def multilabel_margin_slopes(x: Tensor, labels: Tensor) -> Tensor:
+    arguments = pairs(x, labels)
+    as_other, as_label = [pair_violates.sum(*arguments, dims=(dim,), keepdim=False) for dim in (1, 2)]
+    return as_other.scatter_add(1, labels.clamp(min=0), -as_label) / x.shape[1]
+
+
 class MultiLabelMarginFunction(Function):
     """loss = the sum of max(0, 1 - x[label] + x[other]) over all pairs of a listed label and another class, over C.
 
@@ -137,11 +149,10 @@ class MultiLabelMarginFunction(Function):
     def forward(ctx: Context, x: Tensor, labels: Tensor, reduction: str) -> Tensor:
         ctx.save_for_backward(x, labels)
         ctx.reduction = reduction
-        return reduce_losses(pair_hinge.sum(*pairs(x, labels), dims=(1, 2), keepdim=False) / x.shape[1], reduction)
+        return reduce_losses(multilabel_margin(x, labels), reduction)
 
     @staticmethod
     def backward(ctx: Context, dloss: Tensor) -> tuple[Tensor | None, ...]:
         x, labels = ctx.saved_tensors
-        as_other, as_label = [pair_violates.sum(*pairs(x, labels), dims=(dim,), keepdim=False) for dim in (1, 2)]
-        votes = as_other.scatter_add(1, labels.clamp(min=0), -as_label)
-        return votes * reduce_backward(dloss, ctx.reduction, len(x)).reshape(-1, 1) / x.shape[1], None, None
+        dlosses = reduce_backward(dloss, ctx.reduction, len(x)).reshape(-1, 1)
+        return multilabel_margin_slopes(x, labels) * dlosses, None, None

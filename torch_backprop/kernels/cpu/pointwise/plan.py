@@ -31,6 +31,7 @@ from torch_backprop.kernels.cpu.runtime.launch import Kernel, Launch, parts_for
 from torch_backprop.kernels.cpu.runtime.reduction import add_rows
 from torch_backprop.kernels.cpu.runtime.simd import LANES
 from torch_backprop.kernels.cpu.runtime.vectorize import Vectorized, vectorize
+from torch_backprop.kernels.failures import Unsuitable
 from torch_backprop.layers import arithmetic
 from torch_backprop.memory import pool
 from torch_backprop.memory.packing import Packed, padded_count
@@ -84,13 +85,16 @@ class Plan(NamedTuple):
 
 @implements(pointwise, device="cpu", dtypes=WITH_BFLOAT16, least=1 << 10, overwrites=True, from_source=True)
 @Planner
-def plan(target: pointwise, reduction: Reduction | None, *args: Any) -> Plan | None:
+def plan(target: pointwise, reduction: Reduction | None, *args: Any) -> Plan:
     is_one_op = target is arithmetic.identity and args[0].numel() < 1 << 15  # as written it is a single sum
     signatures = tuple(_signature(arg, hashing=type(args[0]) is Positions) for arg in args)
     if None in signatures or (reduction and not reduction.dims) or (is_one_op and not paths.forced()):
-        return None
+        raise Unsuitable
     source = vectorize(target.function)
-    return _plan(target.function, source, signatures, reduction, torch.get_num_threads(), paths.forced())
+    found = _plan(target.function, source, signatures, reduction, torch.get_num_threads(), paths.forced())
+    if found is None:
+        raise Unsuitable
+    return found
 
 
 def _signature(arg: Any, hashing: bool) -> Signature | None:

@@ -14,6 +14,7 @@ from torch_backprop.core.state import state
 from torch_backprop.core.variants import as_tuple
 from torch_backprop.kernels import Planner
 from torch_backprop.kernels.cpu.runtime import allocation
+from torch_backprop.kernels.failures import Unsuitable
 
 
 def recorded(kernel: Callable[..., Any], writes: tuple[int, ...] = ()) -> Planner:
@@ -61,11 +62,9 @@ class Recorder:
             return self._kernel(*args)
         result = with_attribute(state, "tape", tape := Tape(), self._kernel, *args)
         if not tape.declined and len(set(map(id, tensors))) == len(tensors):  # else the next call may be different
-            self._has_recorded = True
             if result is NotImplemented:
-                self._kernel, self._writes = lambda *_: NotImplemented, ()
-            else:
-                self._recording = recording_of(tape, tensors, result)
+                raise Unsuitable
+            self._recording, self._has_recorded = recording_of(tape, tensors, result), True
         return result
 
 
