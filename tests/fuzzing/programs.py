@@ -170,7 +170,8 @@ def hook(b):
     x = b.value()
     # A second derivative meets the hooks of whichever tensors an op saved, and ours save others than PyTorch's.
     # Some of PyTorch's ops return a view, which loses its hooks to an edit in place.
-    made_by = next((line for line in b.forward if variables(line)[0] == x), "")
+    aliases = [name for name in b.values if b[name] is b[x]]  # an op in place returns its input
+    made_by = next((line for line in b.forward if variables(line)[0] in aliases), "")
     hidden_view = b[x]._base is not None and re.search(r"F\.|matmul|\[0\]", made_by)
     factor = 1 if b.backward == "double" else -2
     method = b.one_of(f"register_hook(lambda dy: dy if dy is None else {factor} * dy)", "retain_grad()")

@@ -52,6 +52,8 @@ def _with_our_draws(name):
     ours = getattr(tb.nn.functional, name)
 
     def function(x, *options, inplace=False):
+        if name == "rrelu" and not (options[2:] and options[2]):  # it draws nothing, and saves other tensors than this
+            return F.rrelu(x, *options, inplace=inplace)
         getattr(F, name)(x.detach()[..., :1] if x.dim() else x.detach(), *options)  # for its errors
         torch.manual_seed(function.seed)
         ones = torch.ones(extent(x), dtype=torch.promote_types(x.dtype, torch.float32)).as_strided(x.shape, x.stride())

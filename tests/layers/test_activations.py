@@ -87,6 +87,8 @@ def test_tanh_gelu_has_a_finite_slope_where_its_cubic_overflows(policy):
     "function",
     [
         lambda F, x: F.elu(x),
+        lambda F, x: F.smooth_l1_loss(x, torch.zeros_like(x), beta=2.0),
+        lambda F, x: F.huber_loss(-x, torch.zeros_like(x), delta=2.0),
         lambda F, x: F.gaussian_nll_loss(x + 1, torch.zeros_like(x), x, eps=1.0, reduction="none"),
     ],
 )

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 import torch_backprop as tb
 from tests.cases import CASES
@@ -67,3 +68,11 @@ def test_unreduced_losses_of_an_expanded_input_have_the_strides_of_stock(name):
     assert our_nodes(got)
     assert got.stride() == want.stride()
     assert_near(got, want)
+
+
+def test_a_float16_lstm_under_autocast_keeps_its_state_wide():
+    stock, x = nn.LSTM(4, 3).half(), torch.randn(5, 2, 4).half()
+    with torch.autocast("cpu", torch.bfloat16):
+        want, got = stock(x)[0], tb.convert(stock)(x)[0]
+    assert our_nodes(got)
+    assert got.dtype is want.dtype

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from torch_backprop.core import Context, Function, pointwise
-from torch_backprop.layers.activations.hard import clamp
 from torch_backprop.losses.reduction import reduce_backward, reduce_formula
 
 
@@ -68,7 +67,8 @@ def huber(x: Tensor, target: Tensor, delta: float, scale: float) -> Tensor:
 
 @pointwise
 def huber_backward(x: Tensor, target: Tensor, delta: float, scale: float, dlosses: Tensor) -> Tensor:
-    return scale * clamp(x - target, -delta, delta) * dlosses
+    d = x - target
+    return scale * torch.where(d <= -delta, -delta, torch.where(d >= delta, delta, d)) * dlosses
 
 
 class HuberFunction(Function):

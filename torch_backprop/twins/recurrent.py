@@ -53,6 +53,7 @@ def _recur_under_autocast(x: Tensor, first: Sequence[Tensor], stack: Stack, weig
     """PyTorch lowers the whole of its fused layers. In the others, on the CPU, a gated state keeps its precision."""
     if not autocasting(x):
         return _recur(x, first, stack, weights)
+    fused = fused and x.dtype is not torch.float16
     lowered = fused or not x.is_cpu or stack.cell.input_parts == 1
     policy = Autocast.LOWER if lowered else Autocast.FLOAT32
     if not lowered:  # PyTorch keeps only casts of these, so the program may edit them
