@@ -13,6 +13,7 @@ from tests.kernels import write_tested
 from tests.kernels.test_back_ends import calls, copied
 from torch_backprop.core import pointwise
 from torch_backprop.kernels import edits, failures
+from torch_backprop.kernels.aten.pointwise import ELEMENTWISE
 from torch_backprop.layers import normalization
 from torch_backprop.layers.activations import relu, softmax
 from torch_backprop.layers.recurrent import cells
@@ -120,6 +121,18 @@ def test_a_plain_function_may_replace_a_formula_that_takes_a_packed_mask(size, m
     x = torch.randn(size, requires_grad=True)
     tb.nn.functional.relu(x).sum().backward()
     assert torch.equal(x.grad, torch.where(x > 0, 1, 0.5))
+
+
+def test_an_edit_that_looks_at_the_whole_tensor_gets_all_of_it(monkeypatch):
+    monkeypatch.setattr(relu.relu_backward, "function", lambda dy, off: dy - dy.mean())
+    x, dy = torch.ones(1 << 20, requires_grad=True), torch.arange(float(1 << 20))
+    tb.nn.functional.relu(x).backward(dy)
+    assert_near(x.grad, dy - dy.mean())
+
+
+def test_our_own_pointwise_formulas_may_all_run_in_slices():
+    for target in write_tested.formulas():
+        assert not isinstance(target, pointwise) or edits.reach(target).outside_names <= ELEMENTWISE, target.__name__
 
 
 def halved_state(gates, before):

@@ -71,6 +71,11 @@ class Reach:
         values = map(getattr, self._objects, self._fields, itertools.repeat(None))
         return all(map(operator.is_, entries, self._entries)) and all(map(operator.is_, values, self._values))
 
+    @functools.cached_property
+    def outside_names(self) -> set[str]:
+        """The attributes and built-ins that it mentions, such as `mean` in `x.mean()`."""
+        return self._names.difference(self._keys)
+
     def digests(self) -> dict[str, str]:
         texts = {where: f"{where} {_describe(value)}" for where, value in self.parts.items()}
         return {where: hashlib.sha256(text.encode()).hexdigest()[:10] for where, text in texts.items()}

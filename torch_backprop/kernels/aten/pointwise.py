@@ -10,17 +10,21 @@ from torch_backprop.core import Positions, paths, pointwise
 from torch_backprop.core.formulas import Reduction, as_written, evaluate, leading_tensor
 from torch_backprop.core.layout import layout_like
 from torch_backprop.core.variants import as_tuple
-from torch_backprop.kernels import implements
+from torch_backprop.kernels import edits, implements
 from torch_backprop.layers.arithmetic import elementwise_product, scaled_sum
 from torch_backprop.memory.packing import pack, unpack
 
 _SLICE_ELEMENTS = 1 << 16
 
+# A formula that an edit has given any other function, such as `mean`, may need the whole tensor.
+ELEMENTWISE = {"abs", "erf", "exp", "expm1", "log", "log1p", "sigmoid", "sqrt", "tanh", "where"}
+
 
 @implements(pointwise, least=paths.PACKING_ELEMENTS, overwrites=True, from_source=True)
 def in_slices(target: pointwise, reduction: Reduction | None, *args: Any, out: Tensor | None = None) -> Any:
     x, args = leading_tensor(args), tuple(map(unpack, args))
-    if not (x.is_cpu and x.numel() > 4 * _SLICE_ELEMENTS and (reduction is None or reduction.dims)):
+    large = x.is_cpu and x.numel() > 4 * _SLICE_ELEMENTS and (reduction is None or reduction.dims)
+    if not (large and edits.reach(target).outside_names <= ELEMENTWISE):
         return packed_masks(as_written(target.function, reduction, out, *args))
     tensors = [x, *[arg for arg in args if isinstance(arg, Tensor)]]
     layout = layout_like(next((each for each in tensors if each.shape == x.shape and 0 not in each.stride()), x))
