@@ -1,12 +1,19 @@
 import gc
 import os
+import tempfile
+from unittest import mock
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # the workers share the cores, so idle threads must not spin
 os.environ.setdefault("NUMBA_BOUNDSCHECK", "1")
+os.environ["TORCH_HOME"] = (
+    _home := tempfile.TemporaryDirectory()
+).name  # timings taken beside other tests must not be kept
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from torch_backprop.kernels import calibration
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
@@ -24,6 +31,13 @@ def pytest_collection_finish():
 def _seeded_and_default(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.delenv("TORCH_BACKPROP_KERNELS", raising=False)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _every_trial_is_a_tie():
+    """So the same kernels run on any machine."""
+    with mock.patch.object(calibration, "time_ratio", return_value=1.0):
+        yield
 
 
 @pytest.fixture(params=["cpu", *(["cuda"] if torch.cuda.is_available() else [])])

@@ -6,8 +6,8 @@ Run it after changing a formula and its kernel, and then run the tests, which co
 import sys
 
 from torch_backprop import kernels
-from torch_backprop.core import formula, pointwise
-from torch_backprop.kernels import edits
+from torch_backprop.core import formula
+from torch_backprop.kernels import edits, stand_ins
 
 MATHEMATICS = ("torch_backprop.layers", "torch_backprop.losses", "torch_backprop.memory.packing")
 
@@ -23,8 +23,9 @@ def text():
     modules = [module for name, module in sys.modules.items() if name.startswith(MATHEMATICS)]
     classes = {each for module in modules for each in vars(module).values() if isinstance(each, type)}
     options = [each for each in classes if issubclass(each, tuple)]
-    by_hand = [each for each in formulas() if not isinstance(each, pointwise)]
-    digests = sorted({digest for each in by_hand for digest in edits.Reach(each, options).digests().values()})
+    reaches = [edits.Reach(each, options) for each in formulas() if each.own_implementations]
+    reaches += [reach for op in stand_ins.ROOTS for reach in stand_ins.reaches_of(op)]
+    digests = sorted({digest for reach in reaches for digest in reach.digests().values()})
     return "".join(" ".join(digests[start : start + 10]) + "\n" for start in range(0, len(digests), 10))
 
 

@@ -35,7 +35,7 @@ ONLY_RANDOM = Scope(only=_may_draw)
 def narrowed(scope: Scope, module: nn.Module, args: Any) -> Scope:
     """The part of the scope that is worth routing."""
     is_rerun_later = private.inside_function_forward() and not torch.is_inference_mode_enabled()  # as by a checkpoint
-    if is_rerun_later or paths.kernel_policy() != "auto" or (args and _kernel_wins(module, args[0])):
+    if is_rerun_later or paths.kernel_policy() not in ("auto", "aten") or (args and _kernel_wins(module, args[0])):
         return scope
     return scope._replace(only=_may_draw) if module.training and scope.on else NOTHING
 

@@ -1,5 +1,7 @@
 """`apply`, through which every op runs."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -34,6 +36,18 @@ def apply(op: type[Function], *args: Any, inplace: bool = False) -> Any:
             if isinstance(arg, Tensor) and arg.requires_grad:
                 return extensions.memory.apply(op, args, inplace)
     return run_forward((in_place(op) if inplace else op).forward, args)[0]
+
+
+def stand_in(op: type[Function], own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """`own(*args, **kwargs)`, which applies `op`, unless a back end has a better way to run both of its passes.
+
+    That is for a fused op whose backward needs what its own forward saved. The first argument is a tensor.
+    """
+    return own(*args, **kwargs) if is_compiling() else extensions.run_stand_in(op, own, args, kwargs)
+
+
+def apply_or_stand_in(op: type[Function], *args: Any, **kwargs: Any) -> Any:
+    return apply(op, *args, **kwargs) if is_compiling() else stand_in(op, functools.partial(apply, op), *args, **kwargs)
 
 
 def _apply_to_a_copy(op: type[Function], args: tuple[Any, ...]) -> Tensor:

@@ -20,3 +20,9 @@ memory: MemoryPolicy
 
 run_kernel: Callable[[Any, tuple[Any, ...], Tensor | None], Any]
 """Given a formula, its arguments and a tensor that it may overwrite: its result, or `NotImplemented`."""
+
+run_stand_in: Callable[[Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+"""Given an op, our own way to apply it, and the arguments for that: the result of whichever way suits the device."""
+
+run_chain: Callable[[Any], Any]
+"""Given a plan of several cheap ops: its whole result from one kernel, or `NotImplemented`."""

@@ -29,10 +29,14 @@ class formula(Generic[P, R]):
     def __init__(self, function: Callable[P, R]) -> None:
         functools.update_wrapper(self, function)
         self.function = function
-        self.implementations: list[Any] = []
+        self.own_implementations: list[Any] = []
         self.choices: dict[Any, Any] = {}  # among those, by the signature of a call
         self.traced: tuple[Any, Any] = (None, None)  # a function, and what torch.compile traces in its place
         self.declared.add(self)
+
+    @property
+    def implementations(self) -> list[Any]:
+        return self.own_implementations
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if is_dynamo_compiling():
@@ -76,9 +80,9 @@ class pointwise(formula[..., Any]):
 
     for_all: ClassVar[list[Any]] = []  # implementations, which take (formula, reduction, *args)
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__(function)
-        self.implementations = self.for_all
+    @property
+    def implementations(self) -> list[Any]:
+        return self.own_implementations + self.for_all
 
     def __call__(self, *args: Any, out: Tensor | None = None) -> Any:
         """`out`, if given, receives the first result."""

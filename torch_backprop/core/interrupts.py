@@ -38,6 +38,10 @@ def without_gradients(function: Callable[..., Any], *args: Any) -> Any:
     return with_setting(torch.set_grad_enabled, torch.is_grad_enabled(), False, function, *args)
 
 
+def with_gradients(function: Callable[..., Any], *args: Any) -> Any:
+    return with_setting(torch.set_grad_enabled, torch.is_grad_enabled(), True, function, *args)
+
+
 def without_autocast(device: str, function: Callable[..., Any], *args: Any) -> Any:
     change = functools.partial(torch.set_autocast_enabled, device)
     return with_setting(change, torch.is_autocast_enabled(device), False, function, *args)
@@ -80,5 +84,18 @@ def without_mode(mode: object, function: Callable[..., Any], args: Any, kwargs: 
     except BaseException:
         if private.innermost_function_mode() is not mode:
             private.push_function_mode(mode)
+        raise
+    return result
+
+
+def with_saved_tensor_hooks(pack: Any, unpack: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """`pack` must be an object that is used for this call alone."""
+    try:
+        private.push_saved_tensor_hooks(pack, unpack)
+        result = function(*args, **kwargs)
+        private.pop_saved_tensor_hooks()
+    except BaseException:
+        if private.innermost_pack_hook() is pack:
+            private.pop_saved_tensor_hooks()
         raise
     return result

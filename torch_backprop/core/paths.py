@@ -18,6 +18,7 @@ R = TypeVar("R")
 
 _POLICY = "TORCH_BACKPROP_KERNELS"
 policy_as_set = private.environment_reader(_POLICY)
+AS_AN_ACCELERATOR = ("aten", "fused")
 
 # Below these element counts the bookkeeping costs more than it gains.
 PACKING_ELEMENTS = 1 << 13
@@ -29,8 +30,8 @@ BLOCK_ON_CPU, BLOCK_ELSEWHERE = 1 << 16, 1 << 24  # elements of a temporary, whe
 @functools.cache
 def _parsed(policy: bytes | str | None) -> str:
     name = os.fsdecode(policy or "auto")
-    if name.lower() not in ("auto", "always", "never", "fused"):
-        raise ValueError(f"TORCH_BACKPROP_KERNELS must be auto, always, never or fused, not {name!r}")
+    if name.lower() not in ("auto", "aten", "always", "never", "fused"):
+        raise ValueError(f"TORCH_BACKPROP_KERNELS must be auto, aten, always, never or fused, not {name!r}")
     if private.MISSING:
         warnings.warn(f"every formula runs as written, because this PyTorch has no {private.MISSING[0]}", stacklevel=2)
     return "never" if private.MISSING else name.lower()
@@ -43,6 +44,11 @@ def kernel_policy() -> str:
 def forced() -> bool:
     """Should tuned paths run even where they are slower? Tests use this to reach them with small inputs."""
     return _parsed(policy_as_set()) in ("always", "fused")
+
+
+def accelerated(tensor: Tensor) -> bool:
+    """Does it take an accelerator's path? Two policies send the CPU's tensors that way too."""
+    return not tensor.is_cpu or _parsed(policy_as_set()) in AS_AN_ACCELERATOR
 
 
 def eager() -> bool:
@@ -73,6 +79,12 @@ def in_memory(tensors: Iterable[Tensor]) -> bool:
         if not (private.has_own_memory(tensor) and tensor.data_ptr()):
             return False
     return True
+
+
+def needs_no_history(tensors: Iterable[Tensor]) -> bool:
+    """May an op without a derivative or a batching rule take these tensors?"""
+    recording = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    return not (recording or private.transforms_active())
 
 
 def share_memory(x: Tensor, other: object) -> bool:

@@ -84,7 +84,16 @@ def has_own_memory(tensor: Tensor) -> bool:
     return _C._has_storage(tensor) and not (tensor._is_zerotensor() or torch._is_functional_tensor(tensor))
 
 
-autocast_active: Callable[[], bool] = _C._is_any_autocast_enabled
+def autocast_active() -> bool:
+    """On any device. PyTorch's own test leaves out MPS."""
+    return _C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")
+
+
+def has_autocast_rule(operator: str, device: str) -> bool:
+    """PyTorch's lists differ between devices and between its versions."""
+    return _C._dispatch_has_kernel_for_dispatch_key(f"aten::{operator}", f"Autocast{device.upper()}")
+
+
 pop_function_mode: Callable[[], Any] = _C._pop_torch_function_stack
 push_function_mode: Callable[[Any], None] = _C._push_on_torch_function_stack
 
@@ -295,6 +304,10 @@ storage_users: Callable[[int], int] = _optional("_C._storage_Use_Count")
 backward_pass_number: Callable[[], int] = _optional("_C._current_graph_task_id")
 
 
+# Will the running backward pass leave its graph whole?
+keeps_graph: Callable[[], bool] = _optional("_C._autograd._get_current_graph_task_keep_graph")
+
+
 def call_after_backward(callback: Any) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
@@ -321,8 +334,3 @@ def never_compile_alone(code: CodeType) -> None:
 
 def is_compiled_wrapper(module: torch.nn.Module) -> bool:
     return type(module).__module__ == COMPILER_ENTRANCE
-
-
-def compiler_errors() -> tuple[type[Exception], ...]:
-    """What a compiled function raises if it cannot be compiled, as opposed to failing as it runs."""
-    return torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit

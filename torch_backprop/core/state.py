@@ -29,6 +29,7 @@ class State(threading.local):
     forward_pool: Any = None
     audit: list[Any] | None = None  # grows by each tensor that is saved through our hooks
     tape: Any = None  # notes a kernel's launches
+    chain: Any = None  # takes each call of a formula, while a kernel is being derived from them
     isolated = False  # a model is running on copies, which monitors ignore
 
     def __init__(self) -> None:

@@ -9,7 +9,7 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-from torch_backprop.core import private
+from torch_backprop.core import devices, private
 from torch_backprop.core.state import state
 
 T = TypeVar("T")
@@ -25,12 +25,11 @@ def tensors_in(values: Any) -> Iterator[Tensor]:
 
 
 def seed_generators(seed: int, tensors: Iterable[Tensor]) -> None:
-    """Within `isolated`. `torch.manual_seed` would also seed GPUs whose state is not restored."""
-    torch.default_generator.manual_seed(seed)
+    """Within `isolated`, which restores them."""
     random.seed(seed)
     numpy.random.seed(seed)
-    for index in {tensor.device.index for tensor in tensors if tensor.is_cuda}:
-        torch.cuda.default_generators[index].manual_seed(seed)
+    for device in {torch.device("cpu"), *[tensor.device for tensor in tensors if not tensor.is_meta]}:
+        devices.seed(device, seed)
 
 
 @contextlib.contextmanager
@@ -53,7 +52,7 @@ def isolated(model: nn.Module, inputs: T) -> Iterator[T]:
         return copies[id(tensor)]
 
     before = [(module, dict(vars(module))) for module in model.modules()]
-    gpus = {tensor.device.index for tensor in (*model.parameters(), *tensors_in(inputs)) if tensor.is_cuda}
+    used = [tensor.device for tensor in (*model.parameters(), *tensors_in(inputs))]
     states = random.getstate(), numpy.random.get_state()
     try:
         for module, attributes in before:
@@ -61,7 +60,7 @@ def isolated(model: nn.Module, inputs: T) -> Iterator[T]:
                 vars(module)[name] = {
                     key: None if each is None else copy(each) for key, each in attributes[name].items()
                 }
-        with torch.random.fork_rng(devices=sorted(gpus)), state.changed("isolated", True):
+        with devices.forked_generators(used), state.changed("isolated", True):
             yield private.map_tensors(copy, inputs)
     finally:
         random.setstate(states[0])

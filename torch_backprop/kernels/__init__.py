@@ -8,6 +8,8 @@ signature by raising `Unsuitable`.
 
 import functools
 import importlib
+import importlib.util
+import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,7 +29,9 @@ K = TypeVar("K")
 
 FLOAT32, WITH_BFLOAT16 = (torch.float32,), (torch.float32, torch.bfloat16)
 
-BACK_ENDS = {"cpu": "cpu", "cuda": "inductor"}  # by device, loaded on first use. `aten` serves every device.
+ACCELERATOR = "accelerator"  # any device but the CPU
+
+BACK_ENDS = {"cpu": "cpu", "cuda": "triton"}  # by device, loaded on first use. `aten` serves every device.
 _LOADED_FROM = 16  # elements; no device's kernel takes fewer
 _SIGNATURES = 1024  # remembered for each formula
 
@@ -42,7 +46,7 @@ class Planner(NamedTuple):
 class Implementation:
     kernel: Callable[..., Any] | Planner
     device: str | None = None
-    """None for one that is made of PyTorch's ops, on any device."""
+    """One that is made of PyTorch's ops has `ACCELERATOR`, or None for any device."""
     dtypes: tuple[torch.dtype, ...] | None = None
     """Those that its floating-point tensors may have."""
     least: int = 1
@@ -67,8 +71,7 @@ def implements(target: Any, **options: Any) -> Callable[[K], K]:
         declared = original(target)
         if implementation.traced and not edits.Reach(declared).edited():
             declared.traced = declared.function, kernel
-        listed = pointwise.for_all if target is pointwise else declared.implementations
-        listed[:] = sorted([*listed, implementation], key=lambda each: each.device is None)
+        (pointwise.for_all if target is pointwise else declared.own_implementations).append(implementation)
         return kernel
 
     return declare
@@ -80,6 +83,16 @@ def original(target: Any) -> Any:
         if getattr(sys.modules.get(each.__module__), each.__name__, None) is target:
             return each
     return target
+
+
+@functools.cache
+def devices_for(device: str, policy: str) -> tuple[str | None, ...]:
+    """The values of `Implementation.device` that serve this type of device, the best first."""
+    if device == "cpu" and policy not in paths.AS_AN_ACCELERATOR:
+        return "cpu", None
+    has_triton = device == "cuda" or (device == "cpu" and os.environ.get("TRITON_INTERPRET") == "1")
+    has_triton = has_triton and policy != "aten" and importlib.util.find_spec("triton") is not None
+    return ("cuda", ACCELERATOR, None) if has_triton else (ACCELERATOR, None)
 
 
 @functools.cache
@@ -95,32 +108,39 @@ class Choice:
 
     def __init__(self, target: Any, args: tuple[Any, ...], tensors: list[Tensor], policy: str) -> None:
         device = next((each.device.type for each in tensors if not each.is_cpu), "cpu")
-        device = None if state.stock_rounding else "cuda" if policy == "fused" else device  # type: ignore[assignment]
+        devices = [each for each in devices_for(device, policy) if not (state.stock_rounding and each in BACK_ENDS)]
         sizes = [each.numel() for each in tensors] or [0]
-        size = 0 if not min(sizes) else max(sizes) if policy == "auto" else sys.maxsize
-        if device in BACK_ENDS and size >= _LOADED_FROM and not private.watched():
-            load(device)
+        size = 0 if not min(sizes) else sys.maxsize if paths.forced() else max(sizes)
+        if devices[0] in BACK_ENDS and size >= _LOADED_FROM and not private.watched():
+            load(devices[0])
         floats = {each.dtype for each in tensors if each.is_floating_point()}
-        suited = [each for each in target.implementations if each.device in (device, None) and size >= each.least]
+        listed = target.implementations
+        suited = [each for device in devices for each in listed if each.device == device and size >= each.least]
         suited = [each for each in suited if each.dtypes is None or floats.issubset(each.dtypes)]
         self.reach = edits.reach(target, args, sum([each.compiles for each in suited], ())) if suited else None
         if self.reach and not all(each.from_source for each in suited) and (edited := self.reach.edited()):
-            failures.report_edit(edited, target.__name__)
             suited = [each for each in suited if each.from_source]
+            if not any(each.device for each in suited):
+                failures.report_edit(edited, target.__name__)
         self.name = target.__name__
         self.kernels: dict[Implementation, Any] = {each: each.kernel for each in suited}
 
-    def run(self, args: tuple[Any, ...], in_memory: bool, out: Tensor | None) -> Any:
+    def run(self, args: tuple[Any, ...], tensors: list[Tensor], watched: bool, out: Tensor | None) -> Any:
+        in_memory = not watched and paths.in_memory(tensors)
         for each, kernel in self.kernels.items():
-            if not (in_memory or each.differentiable):
+            if not (
+                in_memory or each.differentiable or (each.device == ACCELERATOR and paths.needs_no_history(tensors))
+            ):
                 continue
             writes = out is not None and each.overwrites
             try:
                 if type(kernel) is Planner:
                     kernel = self.kernels[each] = kernel.plan(*args)
                 result = None if writes else kernel(*args)
+            except failures.Postponed:
+                continue
             except Exception as error:
-                if each.device is None or isinstance(error, torch.OutOfMemoryError):
+                if each.device not in BACK_ENDS or isinstance(error, torch.OutOfMemoryError):
                     raise
                 self._drop(each, error)
                 continue
@@ -156,9 +176,15 @@ def _signature(args: tuple[Any, ...], tensors: list[Tensor]) -> list[Any]:
     return signature
 
 
+def _runs_while_watched(implementation: Implementation) -> bool:
+    return implementation.differentiable or implementation.device == ACCELERATOR
+
+
 def run(target: Any, args: tuple[Any, ...], out: Tensor | None) -> Any:
+    if state.chain is not None:
+        return state.chain(target, args)
     policy, watched = paths.kernel_policy(), private.watched()
-    if policy == "never" or (watched and not any(each.differentiable for each in target.implementations)):
+    if policy == "never" or (watched and not any(map(_runs_while_watched, target.implementations))):
         return NotImplemented
     if type(target) is not pointwise and Packed in map(type, args):
         args = tuple(map(unpack, args))
@@ -174,7 +200,7 @@ def run(target: Any, args: tuple[Any, ...], out: Tensor | None) -> Any:
         if len(target.choices) >= _SIGNATURES:
             target.choices.clear()
         choice = target.choices[key] = Choice(target, args, tensors, policy)
-    return choice.run(args, not watched and paths.in_memory(tensors), out) if choice.kernels else NotImplemented
+    return choice.run(args, tensors, watched, out) if choice.kernels else NotImplemented
 
 
 extensions.run_kernel = run

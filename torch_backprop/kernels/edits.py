@@ -23,24 +23,25 @@ import torch
 from torch_backprop.core import formula
 
 TESTED = Path(__file__).with_name("tested.txt")
+_PASSES = ("forward", "backward")
 _IGNORED_FIELDS = ("annotation", "returns", "decorator_list", "ctx")
 
 
 class Reach:
-    """All that a formula or a function reaches, given the classes of its arguments, apart from the `skipped` ones."""
+    """All that an op, a formula or a function reaches, given its arguments' classes, apart from the `skipped` ones."""
 
     def __init__(self, root: Any, classes: Iterable[type] = (), skipped: tuple[type, ...] = ()) -> None:
         self.parts: dict[str, Any] = {}  # by the name under which each was found
         self._globals: list[tuple[dict[str, Any], str, Any]] = []
         self._attributes: list[tuple[Any, str, Any]] = []
         self._owners: dict[Any, None] = dict.fromkeys(filter(_is_followed, classes))  # classes and modules
-        self._names = set[str]()
+        self._names = set(_PASSES if isinstance(root, type) else ())
         self._visit(_name(root), root)
         seen: set[tuple[Any, str]] = set()
         while members := [pair for pair in itertools.product(self._owners, sorted(self._names)) if pair not in seen]:
             seen.update(members)
             for owner, name in members:
-                if hasattr(owner, name) and not (isinstance(owner, type) and issubclass(owner, skipped)):
+                if hasattr(owner, name) and not _is_skipped(owner, name, skipped):
                     self._visit(f"{_name(owner)}.{name}", self._attribute(owner, name))
         self._dicts, self._keys, self._entries = zip(({}, "", None), *self._globals, strict=True)
         self._objects, self._fields, self._values = zip((None, "", None), *self._attributes, strict=True)
@@ -83,6 +84,13 @@ class Reach:
     def edited(self) -> str | None:
         """The name of a part that is not as it was tested."""
         return next((where for where, digest in self.digests().items() if digest not in _tested()), None)
+
+
+def _is_skipped(owner: Any, name: str, skipped: tuple[type, ...]) -> bool:
+    """Of an op, only its two passes are mathematics."""
+    if not isinstance(owner, type):
+        return False
+    return issubclass(owner, skipped) or (issubclass(owner, torch.autograd.Function) and name not in _PASSES)
 
 
 _known: dict[Any, Reach] = {}

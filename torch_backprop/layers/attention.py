@@ -67,7 +67,6 @@ class AttentionFunction(Function):
         return *[None if dx is None else unbroadcast(dx, x.shape) for dx, x in pairs], None, None, None
 
 
-@formula
 def masked_softmax(scores: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
     """A boolean mask says which keys each query may see. A query that may see none gets zeros."""
     mask = causal_mask(0, scores.shape[-2], scores.shape[-1], scores.device) if causal else mask

@@ -17,6 +17,7 @@ class Table(NamedTuple):
     sparse: bool
 
 
+@formula
 def table_gradient(drows: Tensor, ids: Tensor, table: Table) -> Tensor:
     """Add each looked-up row's gradient to the row that it came from."""
     shape = table.rows, drows.shape[1]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from torch_backprop.core import private
+from torch_backprop.core import devices, private
 from torch_backprop.core.function import Function
 from torch_backprop.core.state import state
 
@@ -94,11 +94,13 @@ def check_version(tensor: Tensor, expected: int) -> None:
 class Watch:
     """A forward pass under the routing mode, which announces each write before it happens."""
 
-    __slots__ = ("borrowers", "inputs")
+    __slots__ = ("borrowers", "inputs", "snapshots", "streams")
 
     def __init__(self, inputs: list[UntypedStorage]) -> None:
         self.inputs = inputs  # the caller keeps these, so no plan starts from them
         self.borrowers: list[weakref.ref[Holder]] = []  # they share memory that must not change
+        self.snapshots: list[Any] = []
+        self.streams = devices.current_streams()
 
     def end(self) -> None:
         """No later write will be announced, so the graph stops sharing whatever the program can still reach."""

@@ -72,7 +72,10 @@ def _packed_if_small(values: Tensor) -> Tensor | Packed:
     worthwhile = (
         values.numel() >= (1 if paths.forced() else paths.PACKING_ELEMENTS) and paths.kernel_policy() != "never"
     )
-    if not (worthwhile and paths.readable(values) and is_dense(values)) or (most := int(values.amax())) >= 16:
+    if (
+        not (worthwhile and paths.readable(values) and not paths.accelerated(values) and is_dense(values))
+        or (most := int(values.amax())) >= 16
+    ):
         return values
     return pack(values, 1 if most < 2 else 2 if most < 4 else 4)
 

@@ -11,7 +11,7 @@ from torch_backprop.core.function import Function, Kept
 from torch_backprop.core.interrupts import with_attribute
 from torch_backprop.core.state import state
 from torch_backprop.core.variants import in_place
-from torch_backprop.memory import ledger, packing, pool, replay, saving, writes
+from torch_backprop.memory import ledger, packing, pool, replay, saving, snapshots, writes
 
 pack_saved, unpack_saved = packing.pack_saved, packing.unpack_saved
 
@@ -53,6 +53,7 @@ def watched(inputs: Sequence[Any], function: Callable[..., Any], *args: Any) -> 
     def run() -> Any:
         result = with_attribute(state, "watch", watch, function, *args)
         watch.end()
+        snapshots.complete(watch.snapshots)
         return result
 
     return pool.in_forward_pass(run)

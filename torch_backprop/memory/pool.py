@@ -34,6 +34,7 @@ class Pool:
         self.sizes: dict[int, int] = {}
         self.most = 0  # bytes in use at once
         self.lent: dict[int, int] = {}  # by address, the versions of the buffers that autograd may add to
+        self.replayed: dict[Any, tuple[Tensor, int]] = {}  # each with the number of layers that still want it
 
     def add(self, storage: UntypedStorage) -> None:
         setattr(storage, _OURS, True)
@@ -102,7 +103,7 @@ class Pool:
     def empty(self) -> None:
         for handle in list(filter(self._is_free, self.sizes)):
             self._drop(handle)
-        self.storages, self.sizes = {}, {}
+        self.storages, self.sizes, self.replayed = {}, {}, {}
 
 
 def in_forward_pass(function: Callable[..., Any], *args: Any) -> Any:
@@ -161,7 +162,7 @@ def note_uses(args: Sequence[Any], y: Any) -> None:
     """`y` was computed from these. A parameter's gradient outlasts the pass, and a tensor used twice gets a sum."""
     node = (y[0] if isinstance(y, tuple) else y).grad_fn
     for slot, x in enumerate([arg for arg in args if isinstance(arg, Tensor)]):
-        if node is None or not (x.requires_grad and paths.plain(x) and x.nbytes >= SMALLEST_BYTES):
+        if node is None or not (x.requires_grad and x.is_cpu and paths.plain(x) and x.nbytes >= SMALLEST_BYTES):
             continue
         if x.is_leaf:
             node.register_prehook(functools.partial(_reserve, x.nbytes))
@@ -183,7 +184,7 @@ def _lend_gradient(slot: int, gradients: Sequence[Any], _: Any) -> None:
 
 def note_sum(y: Tensor) -> None:
     """Both terms of a sum get dy itself, and in a residual network one of them will have more added to it."""
-    if y.grad_fn is not None and y.nbytes >= SMALLEST_BYTES:
+    if y.grad_fn is not None and y.is_cpu and y.nbytes >= SMALLEST_BYTES:
         y.grad_fn.register_hook(lambda gradients, _: _lend(gradients[0]) if gradients[0] is gradients[1] else None)
 
 

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_backprop.core import paths, private
+from torch_backprop.core import extensions, paths, private
 from torch_backprop.core.function import Function, run_forward
 from torch_backprop.core.interrupts import without_autocast, without_gradients
 from torch_backprop.core.layout import Layout, is_dense
 from torch_backprop.core.state import state
-from torch_backprop.memory import ledger
+from torch_backprop.memory import ledger, snapshots
 from torch_backprop.memory.ledger import Contents, Ingredient, Recipe, Source, View, view_of
 
 # Residual chains would otherwise replay the whole network for each layer. Past this many ops the tensor is stored,
@@ -26,11 +26,11 @@ _COPY_RATIO = 16
 
 def write(op: type[Function], args: Sequence[Any], y: Tensor, known: Mapping[int, Contents | None]) -> None:
     """Note how to remake `y`. `known` has the arguments' contents by `id`, from before an in-place op changed them."""
-    if state.watch is None and not y.is_cpu:  # checking it would stall a GPU
+    if not (y.is_cpu or _is_in_step(y)):
         return
     if private.autocast_active() and torch.is_autocast_enabled(y.device.type):  # it will be off in a replay
         return
-    parts, small, depth = list(args), [], 1
+    parts, small, depth = list(args), [], op.replay_cost
     most = 1 if op.joins_inputs else max(y.numel() // _COPY_RATIO, 1)
     for slot, arg in enumerate(args):
         if not isinstance(arg, Tensor):
@@ -45,13 +45,24 @@ def write(op: type[Function], args: Sequence[Any], y: Tensor, known: Mapping[int
             return
         parts[slot] = Ingredient(contents, view_of(arg))
         if contents.recipe:
-            depth = max(depth, 1 + contents.recipe.depth)
+            depth = max(depth, op.replay_cost + contents.recipe.depth)
     if depth > MAX_STEPS or not (paths.plain(y) and is_dense(y) and y.untyped_storage().nbytes() == y.nbytes):
         return
     if output := ledger.enter(y):
         for slot in small:
-            parts[slot] = (args[slot].detach() if args[slot].requires_grad else args[slot]).clone()
+            parts[slot] = snapshots.take(args[slot])
         output.recipe = Recipe(op, parts, view_of(y), depth)
+
+
+def _is_in_step(tensor: Tensor) -> bool:
+    """On an accelerator, replay needs a watched pass, since trying a plan would stall the device.
+
+    It also keeps to the stream that the pass began on. Another would read memory that was never recorded for it.
+    """
+    if state.watch is None:
+        return False
+    streams = state.watch.streams
+    return not tensor.is_cuda or torch.cuda.current_stream(tensor.device) in streams
 
 
 class Plan(NamedTuple):
@@ -77,7 +88,8 @@ class Plan(NamedTuple):
     def run(self) -> Tensor:
         if not isinstance(self.source, Recipe):
             return self.source.read(self.view)
-        whole = _run(self.source, self.dtype)
+        whole = extensions.run_chain(self) if self.steps > 1 else NotImplemented
+        whole = _run(self.source, self.dtype) if whole is NotImplemented else whole
         return whole if self.view == self.source.view else whole.as_strided(*self.view)
 
 
@@ -86,7 +98,8 @@ def plan(tensor: Tensor, contents: Contents) -> Plan | None:
 
     Outside a watched forward pass, `.data` or NumPy may have changed anything on the way, so the plan is tried first.
     """
-    bound = _bind(Ingredient(contents, view_of(tensor)), MAX_STEPS, adopt=False) if contents.recipe else None
+    possible = contents.recipe and (tensor.is_cpu or _is_in_step(tensor))
+    bound = _bind(Ingredient(contents, view_of(tensor)), MAX_STEPS, adopt=False) if possible else None
     if bound is None or not bound.steps:
         return None
     return bound if bound.watched or (tensor.is_cpu and torch.equal(replay(bound), tensor)) else None
@@ -99,7 +112,7 @@ def _bind(ingredient: Ingredient, steps: int, adopt: bool) -> Plan | None:
     if source is None and contents.recipe and steps > 0 and (recipe := _bind_recipe(contents.recipe, steps)):
         plans = [arg for arg in recipe.args if type(arg) is Plan]
         watched = watched and all(each.watched for each in plans)
-        return Plan(view, recipe, 1 + sum(each.steps for each in plans), contents.dtype, watched)
+        return Plan(view, recipe, recipe.op.replay_cost + sum(each.steps for each in plans), contents.dtype, watched)
     live = contents.live_tensor() if source is None and adopt and watched else None
     if live is not None and live.untyped_storage().nbytes() == live.nbytes:  # a slice would keep its whole base alive
         source = contents.source(live)
@@ -107,7 +120,7 @@ def _bind(ingredient: Ingredient, steps: int, adopt: bool) -> Plan | None:
 
 
 def _bind_recipe(recipe: Recipe, steps: int) -> Recipe | None:
-    args, used = list(recipe.args), 1
+    args, used = list(recipe.args), recipe.op.replay_cost
     for slot, arg in enumerate(args):
         if type(arg) is Ingredient:
             bound = _bind(arg, steps - used, recipe.op.joins_inputs)

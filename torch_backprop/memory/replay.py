@@ -8,19 +8,21 @@ of PyTorch's own.
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_backprop.core import paths, private
+from torch_backprop.core import devices, paths, private
 from torch_backprop.core.function import Function, Kept, is_replayable
 from torch_backprop.core.state import state
 from torch_backprop.core.variants import Alias, Copy, into
 from torch_backprop.memory import ledger, pool, recipes, saving
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+_NOISY = weakref.WeakSet[type[Function]]()  # ops that have been seen to draw random numbers
 
 
 def apply(op: type[Function], args: Sequence[Any], call: Callable[..., Any], inplace: bool = False) -> Any:
@@ -33,9 +35,9 @@ def apply(op: type[Function], args: Sequence[Any], call: Callable[..., Any], inp
         return _with_mask_watched(op, args, call(*args), inplace)
 
     known = {id(arg): contents for arg in large if (contents := ledger.contents_of(arg))}
-    noise = _generator_state(large[0]) if large and op.replayable else None
+    noise = _generator_state(op, large[0]) if large and op.replayable else None
     saved: list[saving.Saved] = []
-    if op.overwrites:
+    if op.overwrites and not op.saves_output:
         y = _with_mask_watched(op, args, call(*args), inplace)
     else:
         kept = dict.fromkeys(map(id, args), Kept.ITSELF)
@@ -44,7 +46,7 @@ def apply(op: type[Function], args: Sequence[Any], call: Callable[..., Any], inp
         pool.note_uses(args, y)
     if op.overwrites and len(large) > 1:
         pool.note_sum(y)
-    pure = noise is not None and noise == _generator_state(large[0])
+    pure = noise is not None and _drew_nothing(op, large[0], noise)
     return _settled(op, args, y, saved, known if pure else None, least)
 
 
@@ -54,11 +56,20 @@ def _as_stock_keeps(arg: Any, kept: Kept) -> Any:
     return Copy.apply(arg) if kept in saving.COPIES else arg.view_as(arg)
 
 
-def _generator_state(x: Tensor) -> bytes | int:
+def _generator_state(op: type[Function], x: Tensor) -> bytes:
+    """Empty where it need not be read, or cannot be."""
+    if op.repeats_its_noise or (x.is_cuda and devices.is_capturing(x.device)):
+        return b""
+    return (torch.default_generator.get_state() if x.is_cpu else devices.generator_state(x.device)).numpy().tobytes()
+
+
+def _drew_nothing(op: type[Function], x: Tensor, before: bytes) -> bool:
     """A `forward` that draws from PyTorch's generator would draw something else in a replay."""
-    if x.is_cuda:
-        return torch.cuda.get_rng_state(x.device).numpy().tobytes()
-    return torch.default_generator.get_state().numpy().tobytes()
+    if not before:  # a CUDA graph is captured after some ordinary steps, which have shown what the op does
+        return op not in _NOISY
+    if noisy := before != _generator_state(op, x):
+        _NOISY.add(op)
+    return not noisy
 
 
 def _with_mask_watched(op: type[Function], args: Sequence[Any], y: Any, inplace: bool) -> Any:
@@ -77,12 +88,12 @@ def apply_over(op: type[Function], args: Sequence[Any]) -> Any:
     bound = recipes.plan(x, contents) if contents else None
     if not (contents and bound):
         return apply(op, (apply(Copy, (x,), Copy.apply), *args[1:]), call, inplace=True)
-    args, noise = (Alias.apply(x), *args[1:]), _generator_state(x)
+    args, noise = (Alias.apply(x), *args[1:]), _generator_state(op, x)
     y, saved = saving.with_hooks(call, args, {}, {})
     for entry in saved:
         if entry.tensor.untyped_storage() is x.untyped_storage() and entry.version == 0:  # type: ignore[union-attr]
             entry.plan, entry.tensor = bound._replace(view=ledger.view_of(entry.tensor)), None  # type: ignore[arg-type]
-    known = {id(args[0]): contents} if noise == _generator_state(x) else None
+    known = {id(args[0]): contents} if _drew_nothing(op, x, noise) else None
     return _settled(op, args, y, [entry for entry in saved if not entry.plan], known, least)
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from torch_backprop.core import paths, private
 from torch_backprop.core.function import Function, Kept, run_forward
+from torch_backprop.core.interrupts import with_saved_tensor_hooks
 from torch_backprop.core.state import state
 from torch_backprop.memory import ledger, packing, pool, recipes
 
@@ -24,7 +25,7 @@ COPIES = (Kept.COPY, Kept.LARGE_COPY)
 class Saved(ledger.Holder):
     """One tensor that autograd was asked to keep: the tensor itself, or a plan to remake it."""
 
-    __slots__ = ("checksum", "contents", "held", "kept", "original", "plan", "version")
+    __slots__ = ("checksum", "contents", "held", "kept", "original", "plan", "shares", "version")
 
     def __init__(self, tensor: Tensor, kept: Kept) -> None:
         self.tensor = tensor if kept is Kept.ITSELF else tensor.detach()
@@ -33,6 +34,7 @@ class Saved(ledger.Holder):
         self.contents: ledger.Contents | None = None  # that the plan remakes
         self.original: weakref.ref[Tensor] | None = None
         self.checksum: int | None = None
+        self.shares = False
         if state.audit is not None:
             state.audit.append(weakref.ref(self))
 
@@ -48,6 +50,7 @@ class Saved(ledger.Holder):
             self.plan = recipes.plan(tensor, contents)
         if self.plan:
             self.contents, self.original = contents, weakref.ref(tensor) if self.kept is Kept.ITSELF else None
+            self.shares = paths.accelerated(tensor)
             return
         self.tensor, self.held = tensor, True
         pool.withdraw(storage)
@@ -97,7 +100,7 @@ class Saved(ledger.Holder):
     def unpack(self) -> Tensor:
         tensor = self.original() if self.tensor is None and self.original else self.tensor
         if self.plan and (tensor is None or private.version(tensor) != self.version):
-            return recipes.replay(self.plan)
+            return self._replayed(self.plan)
         assert tensor is not None
         ledger.check_version(tensor, self.version)
         if self.checksum is not None and self.checksum != _checksum(tensor):
@@ -107,6 +110,21 @@ class Saved(ledger.Holder):
             )
         if self.held:
             pool.offer(tensor)
+        return tensor
+
+    def _replayed(self, plan: recipes.Plan) -> Tensor:
+        """A fused ReLU saves what the next layer saves. On an accelerator, one replay serves them both."""
+        if not (self.contents and self.shares and (backward := pool.current_pool())):
+            return recipes.replay(plan)
+        key = self.contents, plan.view
+        if key in backward.replayed:
+            tensor, waiting = backward.replayed.pop(key)
+        else:
+            others = [each for reference in tuple(self.contents.holders) if type(each := reference()) is Saved]
+            waiting = sum(each.plan is not None and (each.contents, each.plan.view) == key for each in others)
+            tensor = recipes.replay(plan)
+        if waiting > 1:
+            backward.replayed[key] = tensor, waiting - 1
         return tensor
 
 
@@ -131,13 +149,9 @@ def with_hooks(
         pending.append(Saved(tensor, kept.get(id(tensor), Kept.VIEW)))
         return pending[-1]
 
-    try:  # in this form for the sake of Ctrl-C: see `interrupts.py`
-        private.push_saved_tensor_hooks(pack, Saved.unpack)
-        result = function(*args, **kwargs)
-        private.pop_saved_tensor_hooks()
+    try:
+        result = with_saved_tensor_hooks(pack, Saved.unpack, function, args, kwargs)
     except BaseException:
-        if private.innermost_pack_hook() is pack:
-            private.pop_saved_tensor_hooks()
         pending.clear()
         raise
     saved, pending = pending, []  # autograd keeps `pack` alive

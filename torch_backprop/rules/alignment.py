@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from torch_backprop.core.devices import in_float64
 from torch_backprop.inspection.isolation import isolated
 from torch_backprop.rules.interception import suspended
 from torch_backprop.rules.perturbation import Estimator
@@ -19,7 +20,7 @@ def _by_layer(model: nn.Module, fill: Callable[[], object]) -> dict[str, Tensor]
             for name, layer in model.named_modules()
         }
     return {
-        name: torch.cat([each.to_dense().flatten() for each in parts]).double()
+        name: in_float64(torch.cat([each.to_dense().flatten() for each in parts]))
         for name, parts in found.items()
         if parts
     }

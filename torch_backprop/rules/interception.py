@@ -99,6 +99,9 @@ class _Frame:
     def want(self, function: Any) -> bool:
         return (self.module.training or torch.is_grad_enabled()) and bool(self._uses(function))
 
+    def covers(self, op: type[Function]) -> bool:
+        return any(op.family in each.families for each in self.bindings)
+
     def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         use = self._uses(function)[0]
         if routing.rerun_would_miss(Binding.run.__code__):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_backprop.core import private
+from torch_backprop.core import devices, private
 
 Loss = Callable[[], Tensor]
 
@@ -42,10 +42,10 @@ class Estimator:
 def _without_trace(model: nn.Module, loss: Loss) -> Tensor:
     """The losses, from a pass that leaves the buffers and the random generators as they were."""
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
-    gpus = sorted({each.device.index for each in model.parameters() if each.is_cuda})
     try:
-        with torch.no_grad(), torch.random.fork_rng(devices=gpus):
-            return loss().double()
+        with torch.no_grad(), devices.forked_generators([each.device for each in model.parameters()]):
+            losses = loss()
+            return losses.double() if devices.has_float64(losses.device) else losses.float()
     finally:
         for buffer, before in buffers:
             buffer.copy_(before)

@@ -1,8 +1,10 @@
 """The `torch-backprop` command."""
 
 import argparse
+import io
 import logging
 import math
+import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -23,6 +25,7 @@ from torch_backprop.training.optimization.learning import RULES
 from torch_backprop.training.optimization.recipes import RECIPES
 from torch_backprop.training.prediction import predict
 
+_DEVICES = ("auto", "cpu", "cuda", "mps")
 _SETTINGS = ("model", "recipe", "rule", "stock", "amp", "folds", "epochs", "batch_size", "lr", "seed")
 
 
@@ -57,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--stock", action="store_true", default=None, help="run on torch.nn, for comparison")
     add("--amp", action="store_true", default=None, help="mixed precision")
     add("--folds", metavar="K", type=_between(int, 1, math.inf, "at least 2"), help="stratified cross-validation")
-    add("--device", type=str.lower, choices=("auto", "cpu", "cuda"), default="auto", help="default: cuda if possible")
+    add("--device", type=str.lower, choices=_DEVICES, default="auto", help="default: cuda or mps if there is one")
     add("--epochs", type=_between(int, 0, math.inf, "at least 1"), help="passes over the training images")
     add("--batch-size", type=_between(int, 0, math.inf, "at least 1"), help="images in a step, over all processes")
     add("--lr", type=_between(float, 0, math.inf, "positive"), help="AdamW's peak learning rate, which Muon's follows")
@@ -114,7 +117,16 @@ def _quiet_about_files(failure: threading.ExceptHookArgs) -> None:
         threading.__excepthook__(failure)
 
 
+def _allow_any_name(stream: Any) -> None:
+    """On Windows, Python writes to a file or a pipe in the local code page, which lacks most of the world's letters."""
+    if isinstance(stream, io.TextIOWrapper):
+        chosen = stream.isatty() or "PYTHONIOENCODING" in os.environ
+        stream.reconfigure(encoding=None if chosen else "utf-8", errors="backslashreplace")
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        _allow_any_name(stream)
     options = _parser().parse_args(arguments)
     before, threading.excepthook = threading.excepthook, _quiet_about_files
     try:

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import math
-import shlex
 import statistics
 import sys
 from pathlib import Path
@@ -13,6 +12,7 @@ import torch
 from torch import nn
 
 from torch_backprop.conversion import revert
+from torch_backprop.core import devices
 from torch_backprop.training import ranks, runs
 from torch_backprop.training.data.sets import Data, Split
 from torch_backprop.training.data.splits import fold_splits, validation_split
@@ -51,7 +51,7 @@ def train(
     if resume and out is None:
         raise TrainingError("resume needs `out`, the folder of the run")
     where = ranks.choose_device(device)
-    with ranks.joined(where), torch.random.fork_rng(devices=[where.index] if where.type == "cuda" else []):
+    with ranks.joined(where), devices.forked_generators([where]):
         name = None if isinstance(model, nn.Module) else model or default_model(data, recipe, rule)
         if not isinstance(model, nn.Module):
             torch.default_generator.manual_seed(seed)
@@ -92,7 +92,7 @@ def _complete(trainer: Trainer, data: Data, validation: Split, folder: Path, fol
         return Run(trainer, data, validation, folder / fold).complete()
     except KeyboardInterrupt:
         if ranks.number() == 0 and runs.checkpoints_in(folder):
-            print(f"Stopped. To go on, run:\ntorch-backprop train --resume {shlex.quote(str(folder))}", file=sys.stderr)
+            print(f"Stopped. To go on, run:\ntorch-backprop train --resume {runs.quoted(folder)}", file=sys.stderr)
         raise
     finally:
         trainer.model.eval()
@@ -124,4 +124,4 @@ def _report(metrics: dict[str, Any], folder: Path, compared: bool) -> None:
         f"test accuracy {metrics['test_accuracy']:.2%}, in {metrics['seconds']:.1f} s"
     )
     print(f"Results are in {folder}. To see the curves{' beside the other runs' if compared else ''}, run:")
-    print(f"tensorboard --logdir {shlex.quote(str(folder.parent if compared else folder))}")
+    print(f"tensorboard --logdir {runs.quoted(folder.parent if compared else folder)}")

@@ -23,8 +23,13 @@ def number() -> int:
 
 
 def choose_device(name: str) -> torch.device:
+    alone = int(os.environ.get("WORLD_SIZE", 1)) == count() == 1  # no back end joins processes on MPS
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        name = "cuda" if torch.cuda.is_available() else "mps" if alone and torch.backends.mps.is_available() else "cpu"
+    if name == "mps" and not torch.backends.mps.is_available():
+        raise TrainingError("the device mps was asked for, but PyTorch finds no Apple GPU")
+    if name == "mps" and not alone:
+        raise TrainingError("several processes cannot share the device mps: run one, or pass --device cpu")
     if not name.startswith("cuda"):
         return torch.device(name)
     index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", "0"))

@@ -6,6 +6,11 @@ import itertools
 import json
 import os
 import pickle
+import re
+import shlex
+import sys
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +21,14 @@ from torch_backprop.training.errors import TrainingError
 FORMAT = 1
 CHECKPOINT, WEIGHTS, METRICS = "checkpoint.pt", "weights.pt", "metrics.json"
 HOME = Path("runs")
+_PAUSES = [0.01 * 2**doublings for doublings in range(10)]  # ten seconds in all
+
+
+def quoted(folder: Path) -> str:
+    """For a command that the user will paste. cmd.exe keeps single quotes, and both Windows shells take double ones."""
+    if sys.platform != "win32":
+        return shlex.quote(str(folder))
+    return str(folder) if re.fullmatch(r"[\w.:\\/-]+", str(folder)) else f'"{folder}"'
 
 
 def check_unused(folder: Path) -> None:
@@ -61,16 +74,31 @@ def write_whole(path: Path, content: bytes | memoryview) -> None:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        _patiently(partial.replace, path)
     except OSError as error:
         raise TrainingError(f"cannot write {path}: {error.strerror}") from error
     finally:
-        partial.unlink(missing_ok=True)
+        _remove(partial)
+
+
+def _patiently(action: Callable[[Path], object], path: Path) -> None:
+    """On Windows a file cannot be replaced while a virus scanner, an indexer or `predict` has it open."""
+    for pause in _PAUSES:
+        with contextlib.suppress(PermissionError):
+            action(path)
+            return
+        time.sleep(pause)
+    action(path)
+
+
+def _remove(partial: Path) -> None:
+    with contextlib.suppress(OSError):  # the next run tries again
+        partial.unlink()
 
 
 def remove_partial_files(folder: Path) -> None:
     for path in folder.glob(".*.partial"):
-        path.unlink()
+        _remove(path)
 
 
 def save_tensors(path: Path, values: dict[str, Any]) -> None:

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 import torch_backprop as tb
 from torch_backprop import rules
-from torch_backprop.core import private, widen
+from torch_backprop.core import devices, private, widen
+from torch_backprop.kernels import calibration
 from torch_backprop.training import batches, ranks
 from torch_backprop.training.data.sets import Split
 from torch_backprop.training.errors import TrainingError
@@ -41,8 +42,7 @@ class Trainer:
             raise TrainingError(f"the rule {settings.rule} does not fit this model: {error}") from error
         self.optimizers = _optimizers(model, self.recipe)
         self._cross_entropy = (nn if settings.stock else tb.nn).functional.cross_entropy
-        # GPUs from before bfloat16 get float16, whose small gradients need scaling up.
-        is_old = device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
+        is_old = not devices.has_bfloat16(device)  # it gets float16, whose small gradients need scaling up
         self._half = torch.float16 if is_old else torch.bfloat16
         self._scaler = torch.GradScaler(device.type, enabled=settings.amp and is_old and self.estimator is None)
         is_shared = ranks.count() > 1 and self.estimator is None
@@ -79,8 +79,7 @@ class Trainer:
     def fill_gradients(self) -> Tensor:
         """Returns this rank's part of the batch's loss and accuracy. Nothing here waits for a GPU."""
         seed = batches.seed_from(self.settings.seed, self.step, ranks.number())
-        on_gpu = self.device.type == "cuda"
-        (torch.cuda.default_generators[self.device.index] if on_gpu else torch.default_generator).manual_seed(seed)
+        devices.seed(self.device, seed)
         batch, share = self.next_batch()
         self.model.zero_grad()
         scores = torch.empty(0)
@@ -129,11 +128,13 @@ class Trainer:
             "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
             "rule": self.rule.state_dict() if self.rule else {},
             "scaler": self._scaler.state_dict(),
+            "kernels": dict(calibration.choices),
         }
         return private.map_tensors(Tensor.cpu, state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.step = state["step"]
+        calibration.choices.update(state.get("kernels", {}))  # the first release stored none
         try:
             self.model.load_state_dict(state["model"])
         except RuntimeError as error:

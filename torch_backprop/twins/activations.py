@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torch_backprop.core import Autocast, Function, apply, twin
+from torch_backprop.core.application import apply_or_stand_in
 from torch_backprop.layers.activations.elu import SELU_ALPHA, SELU_SCALE, ELUFunction, SoftplusFunction
 from torch_backprop.layers.activations.gated import (
     GELUFunction,
@@ -41,7 +42,7 @@ from torch_backprop.twins.arguments import alike, is_dim
 
 @twin(F.relu, ReLUFunction, nn.ReLU)
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
-    return apply(ReLUFunction, input, inplace=inplace)
+    return apply_or_stand_in(ReLUFunction, input, inplace=inplace)
 
 
 @twin(F.threshold, ThresholdFunction, nn.Threshold)
@@ -51,7 +52,7 @@ def threshold(input: Tensor, threshold: float, value: float, inplace: bool = Fal
 
 @twin(F.leaky_relu, LeakyReLUFunction, nn.LeakyReLU)
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
-    return apply(LeakyReLUFunction, input, float(negative_slope), inplace=inplace)
+    return apply_or_stand_in(LeakyReLUFunction, input, float(negative_slope), inplace=inplace)
 
 
 @twin(F.prelu, PReLUFunction, nn.PReLU, autocast=Autocast.LOWER)
@@ -69,7 +70,7 @@ def rrelu(
         return NotImplemented
     x = input if inplace else input.contiguous()  # as PyTorch's result is
     if not training:
-        return apply(LeakyReLUFunction, x, (lower + upper) / 2, inplace=inplace)
+        return apply_or_stand_in(LeakyReLUFunction, x, (lower + upper) / 2, inplace=inplace)
     return apply(RReLUFunction, x, *new_key(input.device), float(lower), float(upper), inplace=inplace)
 
 
@@ -77,17 +78,17 @@ def rrelu(
 def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
     if not min_val <= max_val:
         return NotImplemented
-    return apply(HardtanhFunction, input, float(min_val), float(max_val), inplace=inplace)
+    return apply_or_stand_in(HardtanhFunction, input, float(min_val), float(max_val), inplace=inplace)
 
 
 @twin(F.relu6, HardtanhFunction, nn.ReLU6)
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
-    return apply(HardtanhFunction, input, 0.0, 6.0, inplace=inplace)
+    return apply_or_stand_in(HardtanhFunction, input, 0.0, 6.0, inplace=inplace)
 
 
 @twin(F.hardsigmoid, HardsigmoidFunction, nn.Hardsigmoid)
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
-    return apply(HardsigmoidFunction, input, inplace=inplace)
+    return apply_or_stand_in(HardsigmoidFunction, input, inplace=inplace)
 
 
 @twin(F.hardswish, HardswishFunction, nn.Hardswish)

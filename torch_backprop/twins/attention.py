@@ -1,18 +1,30 @@
 """Scaled dot-product attention."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from torch_backprop.core import Autocast, apply, twin
+from torch_backprop.core.application import stand_in
 from torch_backprop.layers.attention import AttentionFunction, Options
 from torch_backprop.layers.noise import new_key
 from torch_backprop.twins.arguments import alike
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: float, is_causal: bool) -> Tensor:
+    """For multi-head attention, which wants the result's memory in the order (length, N, heads, features)."""
+    options = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": None, "enable_gqa": False}
+    return stand_in(AttentionFunction, _sequence_first, q, k, v, mask, **options)
+
+
+def _sequence_first(q: Tensor, k: Tensor, v: Tensor, mask: Any, dropout_p: float, is_causal: bool, **_: Any) -> Tensor:
+    return _apply(q, k, v, mask, Options(tuple(q.shape[:2]), q.shape[3] ** -0.5, is_causal, dropout_p, (2, 0, 1, 3)))
+
+
+def _apply(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> Tensor:
     key = new_key(q.device) if options.dropout else (None, None)
     return apply(AttentionFunction, q, k, v, mask, *key, options)
 
@@ -51,7 +63,13 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    q, k, v, mask = query, key, value, attn_mask
+    options = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
+    return stand_in(AttentionFunction, _attention, query, key, value, attn_mask, **options)
+
+
+def _attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Any, dropout_p: float, is_causal: bool, scale: Any, enable_gqa: bool
+) -> Tensor:
     if not (alike(q, k, v) and k.numel() and v.numel() and min(q.dim(), k.dim(), v.dim()) >= 2 + enable_gqa):
         return NotImplemented
     if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2] or not 0 <= dropout_p <= 1:
@@ -77,7 +95,7 @@ def scaled_dot_product_attention(
     if batch is None or (mask is not None and not _mask_fits(mask, q, k)):
         return NotImplemented
     options = Options(batch, q.shape[-1] ** -0.5 if scale is None else scale, is_causal, dropout_p, order)
-    y = attend(q, k, v, mask, options)
+    y = _apply(q, k, v, mask, options)
     return y.flatten(-4, -3) if grouped else y
 
 

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torch_backprop.core import apply, twin
+from torch_backprop.core.application import stand_in
 from torch_backprop.layers.dropout import ChannelDropoutFunction, DropoutFunction
 from torch_backprop.layers.noise import new_key
 
@@ -16,7 +17,11 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
         return NotImplemented
     if not training or p == 0:
         return input
-    return apply(DropoutFunction, input, *new_key(input.device), float(p), inplace=inplace)
+    return stand_in(DropoutFunction, _dropout, input, float(p), inplace=inplace)
+
+
+def _dropout(x: Tensor, p: float, inplace: bool = False) -> Tensor:
+    return apply(DropoutFunction, x, *new_key(x.device), p, inplace=inplace)
 
 
 def _channel_dropout(dims: int, stock: Any, module: type[nn.Module]) -> Any:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_backprop.core import apply, twin
+from torch_backprop.core import apply, extensions, twin
 from torch_backprop.core.paths import readable
 from torch_backprop.layers.embedding import EmbeddingBagFunction, EmbeddingBagMaxFunction, EmbeddingFunction, Table
 from torch_backprop.twins.arguments import alike, is_integer, within
@@ -27,6 +27,8 @@ def _table(weight: Tensor, ids: Any, padding: Any, by_frequency: bool, sparse: b
 
 def _limit_norms(weight: Tensor, ids: Tensor, max_norm: float | None, norm_type: float) -> None:
     if max_norm is not None:  # an edit to the table, outside the graph
+        if not torch.compiler.is_compiling():
+            extensions.memory.before_write(weight)
         torch.embedding_renorm_(weight.detach(), ids.contiguous(), max_norm, norm_type)
 
 

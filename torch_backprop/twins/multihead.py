@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from torch_backprop.core import Autocast, twin
 from torch_backprop.core.twins import autocasting, with_autocast
-from torch_backprop.layers.attention import Options
 from torch_backprop.layers.linear import LinearFunction
 from torch_backprop.twins.activations import softmax
 from torch_backprop.twins.arguments import alike
@@ -124,14 +123,13 @@ def multi_head_attention_forward(
     q, k, v = [
         x.unflatten(2, (heads, -1)).permute(1, 2, 0, 3) for x in (q, k, v)
     ]  # (N, heads, length, features / heads)
-    options = Options((batch, heads), q.shape[3] ** -0.5, causal, dropout_p if training else 0.0, (2, 0, 1, 3))
-    attended = None
+    attended, p = None, dropout_p if training else 0.0
     if need_weights:  # the caller wants the whole matrix
-        scores = matmul(multiply(q, options.scale), k.mT)
-        attended = dropout(softmax(scores if mask is None else add(scores, mask.to(scores.dtype)), -1), options.dropout)
+        scores = matmul(multiply(q, q.shape[3] ** -0.5), k.mT)
+        attended = dropout(softmax(scores if mask is None else add(scores, mask.to(scores.dtype)), -1), p)
         y = matmul(attended, v)
         attended = attended.mean(1) if average_attn_weights else attended
     else:
-        y = with_autocast(Autocast.LOWER, attend, q, q, k, v, mask, options)
+        y = with_autocast(Autocast.LOWER, attend, q, q, k, v, mask, p, causal)
     y = linear(y.permute(2, 0, 1, 3).flatten(2), out_proj_weight, out_proj_bias)
     return (y, attended) if batched else (y.squeeze(1), None if attended is None else attended.squeeze(0))

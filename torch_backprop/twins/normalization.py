@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torch_backprop.core import Autocast, apply, twin
+from torch_backprop.core.application import stand_in
 from torch_backprop.core.layout import in_its_format, is_channels_last
 from torch_backprop.core.paths import without_history
 from torch_backprop.core.twins import with_autocast
@@ -36,6 +37,12 @@ def normalize_with(
     scheme: Scheme,
     running: Any = (None, None),
     momentum: float = 0.0,
+) -> Tensor:
+    return stand_in(op, _normalize, x, weight, bias, op, scheme, running, momentum)
+
+
+def _normalize(
+    x: Tensor, weight: Any, bias: Any, op: type[NormFunction], scheme: Scheme, running: Any, momentum: float
 ) -> Tensor:
     """The statistics are computed outside the Function, which stays pure, and whose replay is one pass."""
     if scheme.own_statistics:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torch_backprop.core import Autocast, apply, twin
+from torch_backprop.core.application import apply_or_stand_in
 from torch_backprop.core.layout import memory_format
 from torch_backprop.core.paths import cached, in_blocks
 from torch_backprop.core.twins import with_autocast
@@ -57,7 +58,7 @@ def adaptive_windows(shape: Any, dims: int, counts: Any) -> Windows | None:
 
 
 def _pooled(x: Tensor, windows: Windows) -> Tensor:
-    return apply(MaxPoolFunction, x, windows)
+    return apply_or_stand_in(MaxPoolFunction, x, windows)
 
 
 def _max_indices(x: Tensor, windows: Windows) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_backprop.core import Autocast, apply, twin
+from torch_backprop.core.application import stand_in
 from torch_backprop.core.layout import reshaped
 from torch_backprop.core.twins import autocasting, with_autocast
 from torch_backprop.layers.noise import new_key
@@ -71,6 +72,9 @@ def _recur_under_autocast(x: Tensor, first: Sequence[Tensor], stack: Stack, weig
 
 def _sequence_functional(cell: type[cells.Cell], stock: Any, module: type[nn.Module]) -> Any:
     def functional(input: Tensor, *args: Any) -> Any:
+        return stand_in(RecurrentFunction, own, input, stock, *args)
+
+    def own(input: Tensor, _: Any, *args: Any) -> Any:
         packed = not isinstance(args[2], bool)
         state, flat, has_biases, layers, dropout, training, bidirectional = args[1:] if packed else args[:-1]
         first, directions = (state,) if isinstance(state, Tensor) else tuple(state), 1 + bidirectional
@@ -101,6 +105,9 @@ def _cell_functional(cell: type[cells.Cell], stock: Any, module: type[nn.Module]
     def functional(
         input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor | None = None, b_hh: Tensor | None = None
     ) -> Any:
+        return stand_in(RecurrentFunction, own, input, stock, hx, w_ih, w_hh, b_ih, b_hh)
+
+    def own(input: Tensor, _: Any, hx: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any, b_hh: Any) -> Any:
         first = [part.unsqueeze(0) for part in ((hx,) if isinstance(hx, Tensor) else hx)]
         if input.dim() != 2 or len(first) != cell.state_parts:
             return NotImplemented

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torch_backprop.core import private
+from torch_backprop.core import devices, private
 from torch_backprop.inspection.isolation import seed_generators, tensors_in
 
 Point = list[Tensor]
@@ -48,6 +48,10 @@ def _named_inputs(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
         yield from ((name if value is each else f"{name}[{place}]", each) for place, each in enumerate(found))
 
 
+def _where_float64_is(tensor: Tensor) -> Tensor:
+    return tensor if devices.has_float64(tensor.device) else tensor.cpu()
+
+
 class Call(NamedTuple):
     leaves: Point
     given: Point  # what the function received
@@ -55,7 +59,10 @@ class Call(NamedTuple):
 
 
 class Subject:
-    """Its point is the inputs, then the module's parameters, then the module's other tensors."""
+    """Its point is the inputs, then the module's parameters, then the module's other tensors.
+
+    For a device without float64 the point is on the CPU. So are calls in float64, and the others run on the device.
+    """
 
     def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self._function, self._arguments = function, (tuple(args), kwargs)
@@ -64,7 +71,8 @@ class Subject:
         self._homes: list[tuple[dict[str, Any], str, int]] = []
         if (module := module_behind(function)) is not None:
             self._add_tensors_of(module, named)
-        self.names, self.point = [name for name, _ in named], [tensor.detach() for _, tensor in named]
+        self.names, self._devices = [name for name, _ in named], [tensor.device for _, tensor in named]
+        self.point = [_where_float64_is(tensor.detach()) for _, tensor in named]
         self.wanted = [slot for slot, (_, tensor) in enumerate(named) if tensor.requires_grad]
         self.outputs: list[int] | None = None  # those that are differentiable, once that is known
 
@@ -84,14 +92,16 @@ class Subject:
 
     def call_on(self, leaves: Point, seed: int = 0) -> Call:
         """The function gets copies, which it may edit in place."""
-        given = [leaf.clone() for leaf in leaves]
+        given, is_wide = [], any(leaf.dtype is torch.float64 for leaf in leaves)
+        for leaf, device in zip(leaves, self._devices, strict=True):
+            given.append(leaf.clone() if is_wide or devices.has_float64(device) else leaf.to(device, copy=True))
         for table, key, slot in self._homes:
             table[key] = given[slot]
         inputs = iter(given)
         args, kwargs = private.map_tensors(lambda _: next(inputs), self._arguments)
-        seed_generators(seed, leaves)
+        seed_generators(seed, given)
         outputs = [y for y in tensors_in(self._function(*args, **kwargs)) if y.is_floating_point() or y.is_complex()]
-        outputs = [torch.view_as_real(y) if y.is_complex() else y for y in outputs]
+        outputs = [_where_float64_is(torch.view_as_real(y) if y.is_complex() else y) for y in outputs]
         return Call(leaves, given, outputs if self.outputs is None else [outputs[place] for place in self.outputs])
 
     def values(self, point: Point) -> Point:

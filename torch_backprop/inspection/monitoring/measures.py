@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torch_backprop.core import devices
 from torch_backprop.core.layout import is_dense
 
 _SAMPLE, _BINS = 1 << 14, 30
@@ -42,7 +43,11 @@ def norm(tensor: Tensor) -> Tensor:
         flat = tensor.as_strided((tensor.numel(),), (1,))
         if 1e-20 < (square := flat @ flat) < 1e30:
             return square.double().sqrt()
-    return torch.linalg.vector_norm(tensor, dtype=torch.float64)
+    if devices.has_float64(tensor.device) or not tensor.numel():
+        return torch.linalg.vector_norm(tensor if tensor.numel() else tensor.cpu(), dtype=torch.float64)
+    peak = tensor.abs().amax().float()  # the sum stays on the device, in a range that float32 holds
+    scale = torch.where((peak > 0) & peak.isfinite(), peak, 1.0)
+    return devices.in_float64(torch.stack([torch.linalg.vector_norm(tensor.float() / scale), scale])).prod()
 
 
 def sample(tensor: Tensor) -> Tensor:
@@ -50,10 +55,10 @@ def sample(tensor: Tensor) -> Tensor:
     tensor = local_values(tensor)
     count = tensor.numel()
     if count <= _SAMPLE:
-        return tensor.to(torch.float64, copy=True).reshape(-1)
+        return devices.in_float64(tensor, copy=True).reshape(-1)
     step = next(step for step in range(int(count * 0.618), count) if math.gcd(step, count) == 1)  # meets every channel
     flat = tensor.as_strided((count,), (1,)) if is_dense(tensor) else tensor.reshape(-1)
-    return flat[torch.arange(_SAMPLE, device=tensor.device) * step % count].double()
+    return devices.in_float64(flat[torch.arange(_SAMPLE, device=tensor.device) * step % count])
 
 
 def dead_share(y: Tensor, op: str) -> Tensor | None:

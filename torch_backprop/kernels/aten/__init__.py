@@ -2,4 +2,14 @@
 
 # ruff: noqa: F401
 
-from torch_backprop.kernels.aten import attention, embedding, linear, margin, norms, pointwise, pooling, resampling
+from torch_backprop.kernels.aten import (
+    attention,
+    embedding,
+    fused,
+    linear,
+    margin,
+    norms,
+    pointwise,
+    pooling,
+    resampling,
+)

@@ -10,7 +10,7 @@ from torch_backprop.core import Positions, paths, pointwise
 from torch_backprop.core.formulas import Reduction, as_written, evaluate, leading_tensor
 from torch_backprop.core.layout import layout_like
 from torch_backprop.core.variants import as_tuple
-from torch_backprop.kernels import edits, implements
+from torch_backprop.kernels import ACCELERATOR, edits, implements
 from torch_backprop.layers.arithmetic import elementwise_product, scaled_sum
 from torch_backprop.memory.packing import pack, unpack
 
@@ -23,7 +23,7 @@ ELEMENTWISE = {"abs", "erf", "exp", "expm1", "log", "log1p", "sigmoid", "sqrt", 
 @implements(pointwise, least=paths.PACKING_ELEMENTS, overwrites=True, from_source=True)
 def in_slices(target: pointwise, reduction: Reduction | None, *args: Any, out: Tensor | None = None) -> Any:
     x, args = leading_tensor(args), tuple(map(unpack, args))
-    large = x.is_cpu and x.numel() > 4 * _SLICE_ELEMENTS and (reduction is None or reduction.dims)
+    large = not paths.accelerated(x) and x.numel() > 4 * _SLICE_ELEMENTS and (reduction is None or reduction.dims)
     if not (large and edits.reach(target).outside_names <= ELEMENTWISE):
         return packed_masks(as_written(target.function, reduction, out, *args))
     tensors = [x, *[arg for arg in args if isinstance(arg, Tensor)]]
@@ -51,7 +51,8 @@ def in_slices(target: pointwise, reduction: Reduction | None, *args: Any, out: T
 def packed_masks(results: Any) -> Any:
     if isinstance(results, tuple):
         return tuple(map(packed_masks, results))
-    return pack(results) if results.dtype is torch.bool else results
+    # On an accelerator, packing with PyTorch's ops would be several launches.
+    return pack(results) if results.dtype is torch.bool and not paths.accelerated(results) else results
 
 
 def _slice(dim: int, start: int, length: int, arg: Any) -> Any:
@@ -67,11 +68,13 @@ def _slice(dim: int, start: int, length: int, arg: Any) -> Any:
     return arg.narrow(dim, start, length) if moves else arg
 
 
+@implements(scaled_sum, device=ACCELERATOR, overwrites=True)
 @implements(scaled_sum, least=1 << 15, overwrites=True)
 def add_into(a: Tensor, b: Tensor | float, alpha: float, out: Tensor | None = None) -> Tensor:
     return torch.add(a, b, alpha=alpha, out=out)
 
 
+@implements(elementwise_product, device=ACCELERATOR, overwrites=True)
 @implements(elementwise_product, least=1 << 15, overwrites=True)
 def multiply_into(a: Tensor, b: Tensor | float, out: Tensor | None = None) -> Tensor:
     return torch.mul(a, b, out=out)

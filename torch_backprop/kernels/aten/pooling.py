@@ -51,16 +51,20 @@ def avg_pool_backward(dy: Tensor, axes: tuple[Resampler, ...], form: torch.memor
     return private.aten(f"{op[0]}_backward")(dy, unread, *op[1]).contiguous(memory_format=form)
 
 
+def stock_max_pool(x: Tensor, windows: Windows) -> tuple[Tensor, Tensor]:
+    axes = windows.axes
+    if axes[-1].stride:
+        return private.aten(f"max_pool{len(axes)}d_with_indices")(x, *_sliding_options(axes))
+    return private.aten(f"adaptive_max_pool{len(axes)}d")(x, windows.counts)
+
+
 @implements(max_pool)
 def max_pool_with_indices(x: Tensor, windows: Windows) -> Any:
     """PyTorch numbers each winner within its plane, and we within its window."""
     axes, form = windows.axes, memory_format(x)
     if len(axes) == 3 and x.itemsize < 4:  # its 3-d pools lack half precision on the CPU
         return NotImplemented
-    if axes[-1].stride:
-        y, cells = private.aten(f"max_pool{len(axes)}d_with_indices")(x, *_sliding_options(axes))
-    else:
-        y, cells = private.aten(f"adaptive_max_pool{len(axes)}d")(x, windows.counts)
+    y, cells = stock_max_pool(x, windows)
     offsets = torch.empty_like(y, dtype=windows.offset_dtype, memory_format=form)
     cells, flat = cells.flatten(2), offsets.flatten(2)
     for numbers in in_blocks(cells.shape[2], 4 * len(x) * x.shape[1], x):

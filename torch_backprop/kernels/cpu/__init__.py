@@ -6,6 +6,7 @@ from torch_backprop.kernels.cpu import (
     attention,
     cross_entropy,
     embedding,
+    fused,
     packing,
     permutation,
     pooling,

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from torch_backprop.core.layout import extent, layout_like, ordered_layout
-from torch_backprop.kernels import FLOAT32, implements
+from torch_backprop.kernels import FLOAT32, calibration, implements
+from torch_backprop.kernels.aten.attention import forward_in_blocks
 from torch_backprop.kernels.cpu.matmul.microkernel import (
     Matrix,
     copy_rows,
@@ -19,7 +20,7 @@ from torch_backprop.kernels.cpu.matmul.microkernel import (
     scratch_matrix,
     transposed,
 )
-from torch_backprop.kernels.cpu.runtime import allocation, simd
+from torch_backprop.kernels.cpu.runtime import allocation, choosing, simd
 from torch_backprop.kernels.cpu.runtime.encoding import Scratch
 from torch_backprop.kernels.cpu.runtime.launch import Kernel, parts_for, share
 from torch_backprop.kernels.cpu.runtime.simd import LANES, Array, device_function, fill, inlined, load, store, where
@@ -217,15 +218,30 @@ def _launch(backward: bool, inputs: Sequence[Tensor], results: Any, mask: Any, k
     kernel(parts, operands, results, shape, thinning, _work(shape, backward))
 
 
+def typical(k: Tensor) -> functools.partial[Tensor]:
+    """What makes queries, keys and values of this kind, for a trial."""
+    keys = choosing.nearest(k.shape[-2], 96, 384)
+    return functools.partial(choosing.noise, choosing.scaled(1), 8 if keys < 384 else 2, keys, 64, dtype=k.dtype)
+
+
 def _suits(k: Tensor, mask: Tensor | None, options: Options) -> bool:
     """A mask with one entry for all the keys would have to be written out in full."""
-    return len(options.batch) <= 3 and (mask is None or mask.shape[-1] == k.shape[-2])
+
+    def prepare() -> calibration.Contenders:
+        x = example()
+        given = x, x, x, None, None, None, Options(tuple(x.shape[:2]), 0.125)
+        return lambda: _forward(*given), lambda: forward_in_blocks(*given)
+
+    example, fits = typical(k), len(options.batch) <= 3 and (mask is None or mask.shape[-1] == k.shape[-2])
+    return fits and choosing.ours_wins(f"attention kernel {example.args}", choosing.FAVOURED, prepare)
 
 
 @implements(formulas.attention, device="cpu", dtypes=FLOAT32, least=1 << 13)
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Any, key1: Any, key2: Any, options: Options) -> Tensor:
-    if not _suits(k, mask, options):
-        return NotImplemented
+    return _forward(q, k, v, mask, key1, key2, options) if _suits(k, mask, options) else NotImplemented
+
+
+def _forward(q: Tensor, k: Tensor, v: Tensor, mask: Any, key1: Any, key2: Any, options: Options) -> Tensor:
     shape = (*options.batch, q.shape[-2], v.shape[-1])
     y = allocation.empty(ordered_layout(shape, options.order or range(len(shape))))
     _launch(False, (q, k, v), _heads(y, options.batch), mask, (key1, key2), options)

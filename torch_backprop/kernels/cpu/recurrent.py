@@ -11,9 +11,9 @@ import torch
 from numba.extending import intrinsic
 from torch import Tensor
 
-from torch_backprop.kernels import FLOAT32, implements
+from torch_backprop.kernels import FLOAT32, calibration, implements
 from torch_backprop.kernels.cpu.matmul.microkernel import Matrix, multiply, pack, packed_size, scratch_matrix
-from torch_backprop.kernels.cpu.runtime import allocation, simd
+from torch_backprop.kernels.cpu.runtime import allocation, choosing, simd
 from torch_backprop.kernels.cpu.runtime.encoding import Scratch
 from torch_backprop.kernels.cpu.runtime.launch import Kernel, parts_for, share
 from torch_backprop.kernels.cpu.runtime.simd import LANES, Array, inlined, load, store, store_each
@@ -129,12 +129,35 @@ def _launch(name: str, direction: Direction, hidden: int, arrays: tuple[Tensor, 
 _implements = functools.partial(implements, device="cpu", dtypes=FLOAT32, least=1 << 13, compiles=(Cell,))
 
 
+def typical(batch: int, hidden: int) -> tuple[int, int, int]:
+    """The steps, the batch and the hidden size of a trial for such layers."""
+    hidden = choosing.nearest(hidden, 64, 256, 512)
+    return 8192 // max(hidden, 256), choosing.nearest(batch, 8, 64), hidden
+
+
+def _suits(weight: Tensor, projection: Tensor | None, direction: Direction) -> bool:
+    """As written, each step is a product on the library, and several ops."""
+    cell, (steps, batch, hidden) = direction.cell, typical(direction.sizes[0], weight.shape[1])
+
+    def prepare() -> calibration.Contenders:
+        width, state = cell.input_parts * hidden, [choosing.noise(batch, hidden)] * cell.state_parts
+        from_x, weight = choosing.noise(steps * batch, width), choosing.noise(width, hidden) / hidden
+        given = from_x, weight, None, None, Direction(cell, (batch,) * steps, False), *state
+        return lambda: _forward(*given), lambda: formulas.sequence_forward.function(*given)
+
+    name = f"{cell.__name__} kernel {batch} {hidden}"
+    return projection is None and choosing.ours_wins(name, choosing.FAVOURED, prepare)
+
+
 @_implements(formulas.sequence_forward)
 def sequence_forward(
-    from_x: Tensor, weight: Tensor, bias: Tensor | None, projection: Tensor | None, direction: Direction, *first: Tensor
+    from_x: Tensor, weight: Tensor, bias: Any, projection: Any, direction: Direction, *first: Any
 ) -> Any:
-    if projection is not None:
-        return NotImplemented
+    suits = _suits(weight, projection, direction)
+    return _forward(from_x, weight, bias, projection, direction, *first) if suits else NotImplemented
+
+
+def _forward(from_x: Tensor, weight: Tensor, bias: Any, _: None, direction: Direction, *first: Tensor) -> Any:
     (rows, width), hidden, state = from_x.shape, weight.shape[1], torch.stack(first).contiguous()
     gates, outputs = allocation.dense(rows, direction.cell.saved_parts * hidden), allocation.dense(rows, hidden)
     bias = weight.new_zeros(width) if bias is None else bias
@@ -156,7 +179,7 @@ def sequence_states(gates: Tensor, direction: Direction, *first: Tensor) -> Any:
 def sequence_backward(
     doutputs: Tensor, gates: Tensor, befores: Tensor, weight: Tensor, projection: Any, direction: Direction, *dlast: Any
 ) -> Any:
-    if projection is not None:
+    if not _suits(weight, projection, direction):
         return NotImplemented
     (width, hidden), dstate = weight.shape, torch.stack(dlast).contiguous()
     dfrom_x = allocation.dense(len(gates), width)

@@ -91,18 +91,15 @@ def previous_outputs(outputs: Tensor, first: Tensor, direction: Direction) -> Te
 # One step of a cell, on matrices that hold its parts side by side.
 
 
-@formula
 def step_forward(cell: type[Cell], from_x: Tensor, from_h: Tensor, *before: Tensor) -> Parts:
     gates = cell.gates(from_x.chunk(cell.input_parts, 1), from_h.chunk(cell.input_parts, 1))
     return torch.cat(gates, 1), *cell.next_state(gates, before)
 
 
-@formula
 def step_state(cell: type[Cell], gates: Tensor, *before: Tensor) -> Parts:
     return cell.next_state(gates.chunk(cell.saved_parts, 1), before)
 
 
-@formula
 def step_backward(cell: type[Cell], gates: Tensor, before: Tensor, *dafter: Tensor) -> tuple[Any, ...]:
     dx_gates, dh_gates, dbefore = cell.backward(gates.chunk(cell.saved_parts, 1), before.unbind(), dafter)
     dfrom_x = torch.cat(dx_gates, 1)

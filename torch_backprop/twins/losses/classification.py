@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torch_backprop.core import Autocast, Function, apply, twin, widen
+from torch_backprop.core.application import apply_or_stand_in
 from torch_backprop.core.twins import autocasting, with_autocast
 from torch_backprop.layers.linear import rows
 from torch_backprop.losses.binary import BCEFunction, BCEWithLogitsFunction
@@ -36,7 +37,7 @@ def _batched(op: type[Function], x: Tensor, target: Tensor, weight: Tensor | Non
         loss = _batched(op, x.unsqueeze(0), target.unsqueeze(0), weight, options)
         return loss if loss is NotImplemented else loss.squeeze(0)
     valid = target.is_floating_point() if target.shape == x.shape else valid_labels(x, target, options.ignore_index)
-    return apply(op, x, target, weight, options) if valid else NotImplemented
+    return apply_or_stand_in(op, x, target, weight, options) if valid else NotImplemented
 
 
 @twin(F.nll_loss, NLLFunction, nn.NLLLoss, autocast=Autocast.FLOAT32)

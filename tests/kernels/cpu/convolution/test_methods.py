@@ -9,7 +9,6 @@ import torch_backprop as tb
 from tests.helpers import Call, assert_all_near, launches, run
 from tests.kernels.helpers import channels, formats
 from torch_backprop.core.layout import memory_format
-from torch_backprop.kernels.cpu.runtime import simd
 
 pytestmark = pytest.mark.usefixtures("always")
 
@@ -86,7 +85,5 @@ def test_bfloat16_convolution_rounds_only_its_results(groups):
     )
     with launches() as names:
         got = run(tb.convert(layer), x, ours=True)
-    assert (
-        simd.AMX or sum(name.startswith(("convolution.winograd.loops", "convolution.depthwise")) for name in names) == 3
-    )
+    assert sum(name.startswith(("convolution.winograd.loops", "convolution.depthwise")) for name in names) == 3
     assert_all_near(got, run(tb.revert(layer).double(), x.double(), ours=False), 2**-8)

@@ -83,7 +83,7 @@ def test_forked_data_loader_workers(always):
 
 
 def test_without_openmp(always, monkeypatch):
-    monkeypatch.setattr("torch_backprop.kernels.cpu.runtime.threads._openmp_parallel", None)
+    monkeypatch.setattr("torch_backprop.kernels.cpu.runtime.threads._fork", None)
     monkeypatch.setattr("torch_backprop.kernels.cpu.runtime.threads.team", (0, 0))
     assert_all_near(results(True), results(False, torch.float64), 1e-4)
 

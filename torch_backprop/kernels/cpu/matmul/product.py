@@ -1,30 +1,21 @@
-"""Matrix products, for processors on which the MKL behind `torch.mm` runs at half speed."""
+"""Matrix products, where ours or oneDNN's outrun the BLAS behind `torch.mm`, as they do MKL's on AMD processors."""
 
 import functools
-import platform
-from pathlib import Path
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from torch_backprop.core import paths, private
-from torch_backprop.kernels import FLOAT32, implements
+from torch_backprop.kernels import FLOAT32, calibration, implements
 from torch_backprop.kernels.cpu.matmul import gemm
 from torch_backprop.kernels.cpu.matmul.microkernel import Matrix
-from torch_backprop.kernels.cpu.runtime import allocation
-from torch_backprop.kernels.cpu.runtime.recording import recorded
+from torch_backprop.kernels.cpu.runtime import allocation, choosing
+from torch_backprop.kernels.cpu.runtime.recording import Recorder, recorded
 from torch_backprop.layers import linear as formulas
 
 _WORTHWHILE_MULTIPLICATIONS = 1 << 22
 _LARGE = 1024  # with every side this long, oneDNN's copies no longer show
-
-
-@functools.cache
-def outruns_mkl() -> bool:
-    """MKL runs its widest code on Intel processors only."""
-    cpuinfo = Path("/proc/cpuinfo")
-    description = cpuinfo.read_text() if cpuinfo.exists() else platform.processor()
-    return "AuthenticAMD" in description and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def _either_way_round(matrix: Tensor) -> Tensor:
@@ -36,14 +27,32 @@ def _matrix(tensor: Tensor) -> Matrix:
     return Matrix(tensor, 0, columns, 1) if tensor.is_contiguous() else Matrix(tensor, 0, 1, rows)
 
 
+def _packed(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    c, sizes = allocation.dense(len(a), b.shape[1]), (len(a), len(b), b.shape[1])
+    return gemm.multiply_into(c, _matrix(_either_way_round(a)), _matrix(_either_way_round(b)), bias, sizes)
+
+
+def _onednn(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    return private.onednn_linear(a, _either_way_round(b).T, None if bias is None else bias.contiguous())
+
+
+def _outruns(ours: Callable[..., Tensor], other: Callable[..., Tensor], sizes: tuple[int, ...], slack: float) -> bool:
+    def prepare() -> calibration.Contenders:
+        rows, depth, columns = sizes
+        a, b = choosing.noise(choosing.scaled(rows), depth), choosing.noise(columns, depth).T
+        return functools.partial(Recorder(ours, ()), a, b), functools.partial(other, a, b)
+
+    return choosing.ours_wins(f"product {sizes}: {ours.__name__} over {other.__name__}", slack, prepare)
+
+
 @implements(formulas.product, device="cpu", dtypes=FLOAT32, least=1 << 15)
 @recorded
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    worthwhile = outruns_mkl() and a.numel() * b.shape[1] >= _WORTHWHILE_MULTIPLICATIONS and min(*a.shape, *b.shape) > 1
-    if not (worthwhile or paths.forced()):
+    shortest = min(*a.shape, *b.shape)
+    if not (paths.forced() or (a.numel() * b.shape[1] >= _WORTHWHILE_MULTIPLICATIONS and shortest > 1)):
         return NotImplemented
-    b = _either_way_round(b)
-    if min(*a.shape, *b.shape) >= _LARGE and a.is_contiguous() and private.has_onednn_linear():
-        return private.onednn_linear(a, b.T, None if bias is None else bias.contiguous())
-    c, sizes = allocation.dense(len(a), b.shape[1]), (len(a), len(b), b.shape[1])
-    return gemm.multiply_into(c, _matrix(_either_way_round(a)), _matrix(b), bias, sizes)
+    best = _packed if _outruns(_packed, torch.mm, (512, 512, 512), choosing.HANDICAPPED) else None
+    if shortest >= _LARGE and a.is_contiguous() and private.has_onednn_linear():
+        slack = 1.0 if best else choosing.HANDICAPPED
+        best = _onednn if _outruns(_onednn, best or torch.mm, (_LARGE,) * 3, slack) else best
+    return NotImplemented if best is None else best(a, b, bias)

@@ -13,7 +13,7 @@ from torch_backprop.core.formulas import Reduction
 from torch_backprop.core.layout import Layout, dense_layout
 from torch_backprop.core.variants import as_tuple
 from torch_backprop.kernels import WITH_BFLOAT16, Planner, implements
-from torch_backprop.kernels.cpu.pointwise.broadcasting import Operand, arrange, dense_like
+from torch_backprop.kernels.broadcasting import Operand, arrange, dense_like
 from torch_backprop.kernels.cpu.pointwise.loops import (
     BITS,
     CONSTANT,

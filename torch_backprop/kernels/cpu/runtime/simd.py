@@ -31,7 +31,7 @@ ONE: Any = numpy.float32(1)
 BFLOAT16 = types.uint16  # Numba has no such type, and no kernel needs unsigned 16-bit arrays
 TARGET = cpu_target.target_context.codegen().magic_tuple()
 _FEATURES = TARGET[2].split(",")
-AVX512, AMX = "+avx512f" in _FEATURES, "+amx-bf16" in _FEATURES
+AVX512 = "+avx512f" in _FEATURES
 
 _INDEX, _INT, _FLOAT = ir.IntType(64), ir.IntType(32), ir.FloatType()
 _SUFFIXES = {"float": "f32", "double": "f64"}

@@ -7,26 +7,47 @@ workers spin for a while after every op.
 import ctypes
 import functools
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from torch_backprop.core import private
 
-# Looking a symbol up in PyTorch's extension searches the libraries that it links to.
-_torch = ctypes.CDLL(private.EXTENSION_PATH)
-_openmp_parallel: Any = getattr(_torch, "GOMP_parallel", None)
+Fork = Callable[[int, int], None]  # given the addresses of a function and of its argument
 
-team: tuple[Any, ...] = (0, 0)
-"""The addresses of the functions that tell a thread its rank and its team's size, or zeros where there is no team."""
 
-if _openmp_parallel is not None:
-    _openmp_parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
-    _openmp_parallel.restype = None
-    team = tuple(
-        ctypes.cast(_torch[f"omp_get_{name}"], ctypes.c_void_p).value for name in ("thread_num", "num_threads")
-    )
+def _borrow(runtime: Any) -> tuple[Fork | None, tuple[Any, ...]]:
+    """GCC's way to start a team, which Clang's runtime has too, or Microsoft's."""
+    pointer, count = ctypes.c_void_p, ctypes.c_uint
+    if hasattr(runtime, "GOMP_parallel"):
+        start = ctypes.CFUNCTYPE(None, pointer, pointer, count, count)(("GOMP_parallel", runtime))
+
+        def fork(function: int, argument: int) -> None:
+            start(function, argument, torch.get_num_threads(), 0)  # a smaller team would end threads
+
+    elif hasattr(runtime, "_vcomp_fork"):
+        start = ctypes.CFUNCTYPE(None, count, count, pointer, pointer)(("_vcomp_fork", runtime))
+
+        def fork(function: int, argument: int) -> None:
+            start(torch.get_num_threads() > 1, 1, function, argument)  # asking also sets this thread's team size
+
+    else:
+        return None, (0, 0)
+    asks = [runtime[f"omp_get_{name}"] for name in ("thread_num", "num_threads")]
+    return fork, tuple(ctypes.cast(each, pointer).value for each in asks)
+
+
+def _runtime() -> Any:
+    """Looking a symbol up in PyTorch's extension searches the libraries that it links to, except on Windows."""
+    bundled = Path(private.EXTENSION_PATH).with_name("lib") / "libiomp5md.dll"
+    return ctypes.CDLL(str(bundled) if bundled.exists() else private.EXTENSION_PATH)
+
+
+# `team` has the addresses of the functions that tell a thread its rank and its team's size, or zeros without a team.
+_fork, team = _borrow(_runtime())
 
 
 @functools.cache
@@ -38,9 +59,9 @@ def run(function: Any, argument: int, threads: int) -> None:
     """Call a Numba `cfunc` of one pointer on up to `threads` threads, without the GIL, and wait for them all."""
     if threads == 1:
         function.ctypes(argument)
-    elif _openmp_parallel is not None:
-        _openmp_parallel(function.address, argument, torch.get_num_threads(), 0)  # a smaller team would end threads
-    else:  # Windows, or a forked child
+    elif _fork is not None:
+        _fork(function.address, argument)
+    else:  # a PyTorch without OpenMP, or a forked child
         others = [_python_threads().submit(function.ctypes, argument) for _ in range(threads - 1)]
         try:
             function.ctypes(argument)
@@ -51,8 +72,8 @@ def run(function: Any, argument: int, threads: int) -> None:
 
 def _forget_threads() -> None:
     """Threads do not survive a fork, and OpenMP would wait for them for ever."""
-    global _openmp_parallel, team
-    _openmp_parallel, team = None, (0, 0)
+    global _fork, team
+    _fork, team = None, (0, 0)
     _python_threads.cache_clear()
 
 

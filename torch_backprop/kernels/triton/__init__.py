@@ -1,0 +1,6 @@
+"""The CUDA back end: Triton kernels. Importing it declares them."""
+
+# ruff: noqa: F401
+
+from torch_backprop.kernels.triton import chains, cross_entropy, masks, pointwise, pooling, softmax
+from torch_backprop.kernels.triton.norms import plan
