@@ -4,6 +4,7 @@ import contextlib
 import copy
 import warnings
 from collections.abc import Callable
+from unittest import mock
 
 import torch
 import torch._functorch.config
@@ -55,6 +56,26 @@ def compiled_on_a_budget(model: nn.Module, x: Tensor, targets: Tensor | None) ->
     return compiled(model, x, targets, budget=0.5)
 
 
+def liger(model: nn.Module, x: Tensor, targets: Tensor | None) -> Loss:
+    """Liger-Kernel also patches the model's module, which the other contenders share."""
+    from liger_kernel.transformers import apply_liger_kernel_to_llama
+    from transformers.models.llama import modeling_llama
+
+    llama = next((each for each in model.modules() if isinstance(each, modeling_llama.LlamaForCausalLM)), None)
+    if llama is None:
+        raise NotImplementedError("Liger-Kernel does not know this model")
+    before = dict(vars(modeling_llama))
+    apply_liger_kernel_to_llama(model=llama)
+    patched = {name: value for name, value in vars(modeling_llama).items() if before.get(name, value) is not value}
+    vars(modeling_llama).update(before)
+
+    def run() -> Tensor:
+        with mock.patch.multiple(modeling_llama, **patched):
+            return model(x)
+
+    return run
+
+
 class Checkpointed(nn.Module):
     def __init__(self, inner: nn.Module) -> None:
         super().__init__()
@@ -91,6 +112,7 @@ CONTENDERS = {
     "compile": compiled,
     "compile, budget 0.5": compiled_on_a_budget,
     "checkpoint": checkpointed,
+    "liger": liger,
     "ours": ours,
 }
 
@@ -103,11 +125,13 @@ class Step:
         self.autocast = lambda: torch.autocast(x.device.type, torch.bfloat16)
         self.loss = CONTENDERS[contender](self.model, x, targets)
 
+    def forward(self) -> Tensor:
+        with {"no_grad": torch.no_grad, "bfloat16": self.autocast}.get(self.mode, contextlib.nullcontext)():
+            return self.loss()
+
     def __call__(self) -> None:
         self.model.zero_grad()
-        with {"no_grad": torch.no_grad, "bfloat16": self.autocast}.get(self.mode, contextlib.nullcontext)():
-            loss = self.loss()
-        if loss.requires_grad:
+        if (loss := self.forward()).requires_grad:
             loss.backward()
 
 
@@ -118,8 +142,9 @@ def prepare(contender: str, model: nn.Module, x: Tensor, targets: Tensor | None,
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             step()
-    except RuntimeError:
-        if contender != "channels-last":  # `.view` needs the usual layout
+    except RuntimeError as error:
+        is_unknown = contender == "liger" and isinstance(error, NotImplementedError)
+        if not (is_unknown or contender == "channels-last"):  # `.view` needs the usual layout
             raise
         return None
     step()

@@ -25,7 +25,7 @@ def build(workload: str, options: argparse.Namespace) -> Workload:
 def measure(step: Step, device: str) -> tuple[int, int]:
     step.model.zero_grad()
     gauge = Gauge(device)
-    loss = step.loss()
+    loss = step.forward()
     held = gauge.now()
     loss.backward()
     return held, gauge.peak()

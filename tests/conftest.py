@@ -15,10 +15,38 @@ from hypothesis import HealthCheck, settings
 
 from torch_backprop.kernels import calibration
 
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--accelerator",
+        action="store_true",
+        help="only the tests that take `device` or `gpu`: on CUDA, or without a GPU on the CPU by an accelerator's path",
+    )
+
+
+def rehearsing(config):
+    return config.getoption("accelerator") and not torch.cuda.is_available()
+
+
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        devices = ["cpu", *["cuda"] * torch.cuda.is_available()]
+        metafunc.parametrize(
+            "device", devices[-1:] if metafunc.config.getoption("accelerator") else devices, indirect=True
+        )
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("accelerator"):
+        items[:] = [item for item in items if {"device", "gpu"} & set(item.fixturenames)]
 
 
 def pytest_collection_finish():
@@ -28,9 +56,11 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(autouse=True)
-def _seeded_and_default(monkeypatch):
+def _seeded_and_default(monkeypatch, pytestconfig):
     torch.manual_seed(0)
     monkeypatch.delenv("TORCH_BACKPROP_KERNELS", raising=False)
+    if rehearsing(pytestconfig):
+        monkeypatch.setenv("TORCH_BACKPROP_KERNELS", "aten")
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -40,7 +70,7 @@ def _every_trial_is_a_tie():
         yield
 
 
-@pytest.fixture(params=["cpu", *(["cuda"] if torch.cuda.is_available() else [])])
+@pytest.fixture
 def device(request):
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield request.param
@@ -48,14 +78,17 @@ def device(request):
 
 @pytest.fixture(params=["always", "never"])
 def policy(request, monkeypatch):
-    monkeypatch.setenv("TORCH_BACKPROP_KERNELS", request.param)
+    if request.param == "always":
+        request.getfixturevalue("always")
+    else:
+        monkeypatch.setenv("TORCH_BACKPROP_KERNELS", request.param)
     return request.param
 
 
 @pytest.fixture
-def always(monkeypatch):
+def always(monkeypatch, pytestconfig):
     """Kernels, packing and replay run however small the input."""
-    monkeypatch.setenv("TORCH_BACKPROP_KERNELS", "always")
+    monkeypatch.setenv("TORCH_BACKPROP_KERNELS", "fused" if rehearsing(pytestconfig) else "always")
 
 
 @pytest.fixture

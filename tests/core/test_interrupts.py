@@ -23,7 +23,7 @@ WHERE += ("running.py",)
 def thread_state():
     return (
         *(private.function_modes(), private.saved_tensor_hooks_installed(), torch.is_grad_enabled()),
-        *(state.watch, pool.current_pool(), state.tape, state.stock_rounding),
+        *(state.watch, pool.current_pool(), state.tape, state.stock_rounding, state.chain),
         *(state.scope, state.rules, state.destination, torch.is_autocast_enabled("cpu")),
     )
 

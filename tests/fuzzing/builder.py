@@ -18,6 +18,7 @@ class Program(NamedTuple):
     interface: str  # "convert", or "twins" for our functionals in a model that is not converted
     backward: str
     repeat: bool  # runs once on other data first, so that the recorded launches are used
+    device: str = "cpu"
 
     def __repr__(self):
         parts = [f"        {line!r},\n" for line in self.setup], [f"        {line!r},\n" for line in self.forward]

@@ -51,7 +51,7 @@ def _disturbed(x, seed, value=None):
     elif seed < 3:
         noise = (x.double() * (1234.567 + seed) / x.double().abs().clamp(min=1e-30).sqrt()).sin().nan_to_num()
     else:
-        noise = vocabulary.normal(seed, x.shape)
+        noise = vocabulary.normal(seed, x.shape).to(x.device)
     return (x * (1 + 2 * torch.finfo(x.dtype).eps * noise)).to(x.dtype)
 
 
@@ -92,7 +92,7 @@ def _backward(program, outputs, leaves):
     outputs = [y for y in outputs if y.requires_grad]
     if not (outputs and leaves):
         return {}
-    dys = [vocabulary.normal(90 + number, y.shape).bfloat16().to(y.dtype) for number, y in enumerate(outputs)]
+    dys = [vocabulary.normal(90 + number, y.shape).bfloat16().to(y) for number, y in enumerate(outputs)]
     dys[0] = dys[0].flatten()[0].expand_as(dys[0]) if len(program.forward) % 5 == 0 else dys[0]  # as `sum` gives
     sources, how = list(leaves.values()), program.backward
 
@@ -109,14 +109,14 @@ def _backward(program, outputs, leaves):
     first = gradients(outputs, dys, sources, create_graph=how == "double")
     found = dict(zip(leaves, first, strict=True))
     if again := [each for each in first if each.requires_grad and how == "double"]:
-        weights = [vocabulary.normal(70, each.shape).bfloat16().to(each.dtype) for each in again]
+        weights = [vocabulary.normal(70, each.shape).bfloat16().to(each) for each in again]
         found |= {f"{name}, twice": each for name, each in zip(leaves, gradients(again, weights, sources), strict=True)}
     return found
 
 
 def execute(program, side, leader=None, seed=0, salt=0):
     """`leader` is the run whose values this one takes over after each line. A `seed` disturbs them."""
-    run, names = Run(), vocabulary.names(side, salt)
+    run, names = Run(), vocabulary.names(side, salt, program.device)
     exec("\n".join(program.setup), names)
     given = {name: value for name, value in names.items() if variables(name)}
     state = {name: value for name, value in given.items() if isinstance(value, Tensor)}
@@ -238,6 +238,8 @@ def compare(program):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         warnings.filterwarnings("error", ".*runs as written")
+        if program.device != "cpu" and execute(program._replace(device="cpu"), "stock").failure:
+            return None  # a GPU answers a bad label by refusing all further work
         if program.repeat:
             execute(program, "ours", salt=1000)
         ours = execute(program, "ours")

@@ -56,7 +56,8 @@ def _with_our_draws(name):
             return F.rrelu(x, *options, inplace=inplace)
         getattr(F, name)(x.detach()[..., :1] if x.dim() else x.detach(), *options)  # for its errors
         torch.manual_seed(function.seed)
-        ones = torch.ones(extent(x), dtype=torch.promote_types(x.dtype, torch.float32)).as_strided(x.shape, x.stride())
+        wide = torch.promote_types(x.dtype, torch.float32) if x.is_cpu else x.dtype  # a GPU's mask depends on it
+        ones = x.new_ones(extent(x), dtype=wide).as_strided(x.shape, x.stride())
         if name == "rrelu":
             factors = torch.where(x > 0, 1.0, -ours(-ones, *options))
             if not inplace:
@@ -73,25 +74,25 @@ def _with_our_draws(name):
 RANDOM = ("dropout", "dropout1d", "dropout2d", "dropout3d", "rrelu")
 
 
-def names(side, salt=0):
+def names(side, salt=0, device="cpu"):
     """`side` is "ours", "stock", or "float64" for stock in that dtype. `salt` changes the data."""
 
     def dtype_for(dtype):
         return torch.float64 if side == "float64" else dtype
 
     def data(seed, shape, dtype, kind="normal", layout="plain", grad=True, scale=1):
-        values = (KINDS[kind](normal(seed + salt, shape)) * scale).to(dtype).to(dtype_for(dtype))
+        values = (KINDS[kind](normal(seed + salt, shape)) * scale).to(dtype).to(device, dtype_for(dtype))
         return LAYOUTS[layout](values).requires_grad_(grad)
 
     def integers(seed, low, high, shape):
-        return torch.randint(low, high, shape, generator=torch.Generator().manual_seed(seed + salt))
+        return torch.randint(low, high, shape, generator=torch.Generator().manual_seed(seed + salt)).to(device)
 
     def layer(seed, module, dtype, how="convert"):
         for number, tensor in enumerate(module.parameters()):
             tensor.data = normal(seed + number + salt, tensor.shape) / math.sqrt(
                 tensor[0].numel() if tensor.dim() else 1
             )
-        module = module.to(dtype).to(dtype_for(dtype))
+        module = module.to(dtype).to(device, dtype_for(dtype))
         if side == "ours" and how == "twin":
             for part in module.modules():
                 part.__class__ = TWIN_CLASSES.get(type(part), type(part))
@@ -114,7 +115,7 @@ def names(side, salt=0):
         return draws[name]
 
     def autocast(dtype):
-        return contextlib.nullcontext() if side == "float64" else torch.autocast("cpu", dtype)
+        return contextlib.nullcontext() if side == "float64" else torch.autocast(device, dtype)
 
     helpers = types.SimpleNamespace(
         cast=lambda x, dtype: x.to(dtype_for(dtype)),

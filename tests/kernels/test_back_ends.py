@@ -13,10 +13,11 @@ from tests.kernels.write_tested import formulas
 from torch_backprop.core import extensions, paths, pointwise, private
 from torch_backprop.core.formulas import as_written
 from torch_backprop.core.variants import as_tuple
-from torch_backprop.kernels import Planner
+from torch_backprop.kernels import ACCELERATOR, Planner
 from torch_backprop.kernels.aten import attention, linear
 from torch_backprop.kernels.aten import pointwise as slices
 from torch_backprop.kernels.failures import Unsuitable
+from torch_backprop.layers import arithmetic
 from torch_backprop.memory.packing import pack, unpack
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -52,7 +53,13 @@ def test_the_cases_call_every_formula():
     assert [each.__name__ for each in formulas() if each not in calls()] == []
 
 
-PAIRS = [(target, each) for target in formulas() for each in target.implementations]
+def left_to_pytorch(target, implementation):
+    return implementation.device == "cuda" and target in (arithmetic.identity, arithmetic.multiply_backward)
+
+
+PAIRS = [
+    (target, each) for target in formulas() for each in target.implementations if not left_to_pytorch(target, each)
+]
 
 
 def name_of(pair):
@@ -61,16 +68,17 @@ def name_of(pair):
 
 @pytest.mark.parametrize("pair", PAIRS, ids=name_of)
 def test_a_kernel_gives_what_its_formula_gives(pair, always, monkeypatch):
-    (target, implementation), compile = pair, torch.compile
-    monkeypatch.setattr(torch, "compile", lambda *args, **kwargs: compile(*args, **kwargs, backend="eager"))
-    examples = calls()[target][: 1 if implementation.device == "cuda" else None]
+    (target, implementation), on_cuda = pair, pair[1].device == "cuda"
+    examples = calls()[target][: 3 if on_cuda and isinstance(target, pointwise) else None]
+    if on_cuda and torch.cuda.is_available():
+        examples = private.map_tensors(lambda x: x.cuda(), examples)
     for module, name in ((paths, "BLOCK_ON_CPU"), (attention, "WEIGHTS_ON_CPU"), (slices, "_SLICE_ELEMENTS")):
         monkeypatch.setattr(module, name, 3)
     monkeypatch.setattr(linear, "OUTER_PRODUCT_ELEMENTS", 3)
     accepted = 0
     for args in examples:
         kernel, mine, exact = implementation.kernel, copied(args), copied(args, torch.float64)
-        if isinstance(target, pointwise):
+        if isinstance(target, pointwise) and implementation.device != ACCELERATOR:
             mine = private.map_tensors(lambda x: pack(x) if x.dtype is torch.bool else x, mine)
         try:
             got = (kernel.plan(*mine) if isinstance(kernel, Planner) else kernel)(*mine)

@@ -22,7 +22,7 @@ def test_the_policy_picks_the_path(policy, size, expected):
 
 
 def test_an_unknown_policy_is_refused():
-    with kernels("sometimes"), pytest.raises(ValueError, match="auto, always, never or fused"):
+    with kernels("sometimes"), pytest.raises(ValueError, match="auto, aten, always, never or fused"):
         tb.nn.functional.relu(torch.randn(3))
 
 

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_backprop as tb
 from tests.helpers import Call, assert_all_near, assert_near, run, watch_backward
-from torch_backprop.core import apply, private
+from torch_backprop.core import apply, paths, private
 from torch_backprop.core.state import state
 from torch_backprop.layers.activations import sigmoid
 from torch_backprop.memory import recipes
@@ -77,7 +77,8 @@ CHEAP = {
 @pytest.mark.parametrize("name", CHEAP)
 def test_cheap_ops_are_replayed_with_the_gradients_of_storing_them(name, device):
     model, x = tb.convert(block(middle=CHEAP[name])).to(device), torch.randn(SHAPE, device=device, requires_grad=True)
-    assert 1 <= activations_held(model, x) < 1.2
+    byte_mask = name == "dropout" and paths.accelerated(x)  # if PyTorch's op runs
+    assert 1 <= activations_held(model, x) < 1.2 + 0.25 * byte_mask
     torch.manual_seed(1)
     got = run(model, x, ours=True)[:5]
     torch.manual_seed(1)

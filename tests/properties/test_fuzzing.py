@@ -16,8 +16,9 @@ def test_every_route_has_a_strategy():
     assert [each for each in SPELLINGS if family(each) not in STRATEGIES] == []
 
 
-@pytest.mark.parametrize("number", range(3))
-def test_programs_give_stocks_results(number):
+@pytest.mark.parametrize(("number", "policy"), enumerate(["auto", "auto", "aten"]))
+def test_programs_give_stocks_results(number, policy, monkeypatch):
+    monkeypatch.setenv("TORCH_BACKPROP_KERNELS", policy)
     runs = []
 
     @seed(number)

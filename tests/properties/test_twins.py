@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import torch_backprop as tb
 from tests.cases import CASES
 from tests.helpers import TOLERANCE, Call, assert_all_near, assert_near, cotangents, our_nodes, run
-from torch_backprop.core import Function
+from torch_backprop.core import Function, paths
 from torch_backprop.core.twins import TWINS
 from torch_backprop.inspection.isolation import tensors_in
 from torch_backprop.nn.twin_modules import TWIN_CLASSES
@@ -128,8 +128,8 @@ def test_any_input_strides_give_the_output_strides_of_stock(case, layout, device
     got = run(case.module(True, device, torch.float32), *inputs, ours=True)
     assert_all_near(got, run(case.module(False, device), *case.inputs(device, rounded_to=torch.float32), ours=False))
     want = next(tensors_in(case.module(False, device, torch.float32)(*inputs)))
-    if case.name.startswith("GRUCell"):  # PyTorch follows the strides of the hidden state
-        want = want.contiguous()
+    if case.name.startswith("GRUCell") and (policy == "never" or not paths.accelerated(want)):
+        want = want.contiguous()  # PyTorch follows the strides of the hidden state
     assert meaningful_strides(got[0]) == meaningful_strides(want)
 
 

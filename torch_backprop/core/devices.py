@@ -52,7 +52,8 @@ def _set_generator_state(device: torch.device, value: Tensor) -> None:
 
 def seed(device: torch.device, value: int) -> None:
     """`torch.manual_seed` would also seed every other device."""
-    _set_generator_state(device, torch.Generator(device).manual_seed(value).get_state())
+    if device.type != "meta":
+        _set_generator_state(device, torch.Generator(device).manual_seed(value).get_state())
 
 
 @contextlib.contextmanager

@@ -25,4 +25,7 @@ run_stand_in: Callable[[Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]
 """Given an op, our own way to apply it, and the arguments for that: the result of whichever way suits the device."""
 
 run_chain: Callable[[Any], Any]
-"""Given a plan of several cheap ops: its whole result from one kernel, or `NotImplemented`."""
+"""Given the plan of a replay: its whole result from one kernel, or `NotImplemented`."""
+
+is_chained: Callable[[Any, Tensor], bool]
+"""Given an op and its result: can such a kernel take it in, on that device?"""

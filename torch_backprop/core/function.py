@@ -85,9 +85,6 @@ class Function(torch.autograd.Function):
     overwrites: ClassVar[bool] = False
     """Backward needs no large input or output, so an in-place call may overwrite the first without keeping a copy."""
 
-    replay_cost: ClassVar[int] = 1
-    """How many of a recipe's steps a rerun counts for."""
-
     repeats_its_noise: ClassVar[bool] = False
     """Only its first run draws random numbers, so it is pure although the generator moves."""
 

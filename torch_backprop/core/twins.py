@@ -3,7 +3,7 @@
 import enum
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -39,12 +39,22 @@ class Autocast(enum.Enum):
     FLOAT32_OFF_CPU = ("keep", "float32")
     REFUSED_OFF_CPU = ("float32", "refuse")
 
+    def where_listed(self, operator: str) -> "ByDevice":
+        """For an op that PyTorch lists for some accelerators and not others, or only in some of its versions."""
+        unlisted = [each for each in ("cuda", "mps", "xpu") if not private.has_autocast_rule(operator, each)]
+        return ByDevice(self, dict.fromkeys(unlisted, Autocast.KEEP))
+
+
+class ByDevice(NamedTuple):
+    usual: Autocast
+    exceptions: dict[str, Autocast]
+
 
 def twin(
     stock: Callable[..., Any],
     op: type[Function] | None = None,
     *modules: type[nn.Module],
-    autocast: Autocast | None = Autocast.KEEP,
+    autocast: Autocast | ByDevice | None = Autocast.KEEP,
     lead: int = 0,
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Declare a functional the twin of `stock`, whose signature it shares. It applies `op`, and `modules` call it.
@@ -146,11 +156,15 @@ def autocasting(x: Tensor) -> bool:
     return private.autocast_active() and not x.is_meta and torch.is_autocast_enabled(x.device.type)
 
 
-def with_autocast(policy: Autocast, function: Callable[..., Any], x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+def with_autocast(
+    policy: Autocast | ByDevice, function: Callable[..., Any], x: Tensor, /, *args: Any, **kwargs: Any
+) -> Any:
     """`function(*args, **kwargs)`, with its arguments cast as autocast would on the device of `x`, and autocast off."""
     if not autocasting(x):
         return function(*args, **kwargs)
-    action, device = policy.value[0 if x.is_cpu else 1], x.device.type
+    device = x.device.type
+    policy = policy.exceptions.get(device, policy.usual) if isinstance(policy, ByDevice) else policy
+    action = policy.value[0 if x.is_cpu else 1]
     if action == "refuse":
         return NotImplemented
     dtype = torch.get_autocast_dtype(device) if action == "lower" else torch.float32

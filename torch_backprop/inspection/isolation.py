@@ -28,7 +28,7 @@ def seed_generators(seed: int, tensors: Iterable[Tensor]) -> None:
     """Within `isolated`, which restores them."""
     random.seed(seed)
     numpy.random.seed(seed)
-    for device in {torch.device("cpu"), *[tensor.device for tensor in tensors if not tensor.is_meta]}:
+    for device in {torch.device("cpu"), *[tensor.device for tensor in tensors]}:
         devices.seed(device, seed)
 
 

@@ -85,14 +85,18 @@ def original(target: Any) -> Any:
     return target
 
 
+def has_triton(device: str) -> bool:
+    """PyTorch's wheels for Windows come without it. Its interpreter runs on the CPU."""
+    runs = device == "cuda" or (device == "cpu" and os.environ.get("TRITON_INTERPRET") == "1")
+    return runs and importlib.util.find_spec("triton") is not None
+
+
 @functools.cache
 def devices_for(device: str, policy: str) -> tuple[str | None, ...]:
     """The values of `Implementation.device` that serve this type of device, the best first."""
     if device == "cpu" and policy not in paths.AS_AN_ACCELERATOR:
         return "cpu", None
-    has_triton = device == "cuda" or (device == "cpu" and os.environ.get("TRITON_INTERPRET") == "1")
-    has_triton = has_triton and policy != "aten" and importlib.util.find_spec("triton") is not None
-    return ("cuda", ACCELERATOR, None) if has_triton else (ACCELERATOR, None)
+    return ("cuda", ACCELERATOR, None) if policy != "aten" and has_triton(device) else (ACCELERATOR, None)
 
 
 @functools.cache

@@ -25,8 +25,15 @@ _declared: dict[str | None, dict[type[Function], Callable[..., Any]]] = collecti
 ROOTS: dict[type[Function], tuple[Any, ...]] = {}
 """For each op with a stand-in: the formulas that its twin calls beside it, and the classes of its options."""
 
-chain_runners: dict[str, Callable[[Plan], Any]] = {}
-"""By device, what runs several steps of a replay as one kernel."""
+
+class Chainer(NamedTuple):
+    """What runs several steps of a replay as one kernel."""
+
+    takes: Callable[[type[Function]], bool]
+    run: Callable[[Plan], Any]
+
+
+chainers: dict[str | None, Chainer] = {}  # by device
 
 
 def stands_in(op: type[Function], device: str = ACCELERATOR, reaches: tuple[Any, ...] = ()) -> Callable[[K], K]:
@@ -88,11 +95,19 @@ def run(op: type[Function], own: Callable[..., Any], args: tuple[Any, ...], kwar
     return own(*args, **kwargs)
 
 
+def _chainer(x: Tensor) -> Chainer | None:
+    policy = paths.kernel_policy()
+    return None if policy == "never" else chainers.get(devices_for(x.device.type, policy)[0])
+
+
+def is_chained(op: type[Function], y: Tensor) -> bool:
+    chainer = _chainer(y) if chainers else None
+    return chainer is not None and chainer.takes(op)
+
+
 def run_chain(plan: Plan) -> Any:
-    if not chain_runners:
-        return NotImplemented
-    runner = chain_runners.get(devices_for(next(plan.tensors()).device.type, paths.kernel_policy())[0] or "")
-    return NotImplemented if runner is None or private.watched() or paths.kernel_policy() == "never" else runner(plan)
+    chainer = _chainer(next(plan.tensors())) if chainers and not private.watched() else None
+    return NotImplemented if chainer is None else chainer.run(plan)
 
 
-extensions.run_stand_in, extensions.run_chain = run, run_chain
+extensions.run_stand_in, extensions.run_chain, extensions.is_chained = run, run_chain, is_chained

@@ -35,6 +35,7 @@ class Recipe(NamedTuple):
     op: type[Function]
     args: list[Any]
     view: View  # of the output
+    cost: int  # in steps, of this op alone
     depth: int
 
 

@@ -19,6 +19,7 @@ from torch_backprop.memory.ledger import Contents, Ingredient, Recipe, Source, V
 # Residual chains would otherwise replay the whole network for each layer. Past this many ops the tensor is stored,
 # and later recipes start from it, so time stays linear in depth.
 MAX_STEPS = 12
+_LAUNCH_STEPS = 4  # what an op counts for on an accelerator, if it needs a launch of its own
 
 # An argument this many times smaller than the output (a norm's weight, a seed) is copied into the recipe.
 _COPY_RATIO = 16
@@ -30,7 +31,8 @@ def write(op: type[Function], args: Sequence[Any], y: Tensor, known: Mapping[int
         return
     if private.autocast_active() and torch.is_autocast_enabled(y.device.type):  # it will be off in a replay
         return
-    parts, small, depth = list(args), [], op.replay_cost
+    cost = _LAUNCH_STEPS if paths.accelerated(y) and not extensions.is_chained(op, y) else 1
+    parts, small, depth = list(args), [], cost
     most = 1 if op.joins_inputs else max(y.numel() // _COPY_RATIO, 1)
     for slot, arg in enumerate(args):
         if not isinstance(arg, Tensor):
@@ -45,13 +47,13 @@ def write(op: type[Function], args: Sequence[Any], y: Tensor, known: Mapping[int
             return
         parts[slot] = Ingredient(contents, view_of(arg))
         if contents.recipe:
-            depth = max(depth, op.replay_cost + contents.recipe.depth)
+            depth = max(depth, cost + contents.recipe.depth)
     if depth > MAX_STEPS or not (paths.plain(y) and is_dense(y) and y.untyped_storage().nbytes() == y.nbytes):
         return
     if output := ledger.enter(y):
         for slot in small:
             parts[slot] = snapshots.take(args[slot])
-        output.recipe = Recipe(op, parts, view_of(y), depth)
+        output.recipe = Recipe(op, parts, view_of(y), cost, depth)
 
 
 def _is_in_step(tensor: Tensor) -> bool:
@@ -88,7 +90,7 @@ class Plan(NamedTuple):
     def run(self) -> Tensor:
         if not isinstance(self.source, Recipe):
             return self.source.read(self.view)
-        whole = extensions.run_chain(self) if self.steps > 1 else NotImplemented
+        whole = extensions.run_chain(self)
         whole = _run(self.source, self.dtype) if whole is NotImplemented else whole
         return whole if self.view == self.source.view else whole.as_strided(*self.view)
 
@@ -112,7 +114,7 @@ def _bind(ingredient: Ingredient, steps: int, adopt: bool) -> Plan | None:
     if source is None and contents.recipe and steps > 0 and (recipe := _bind_recipe(contents.recipe, steps)):
         plans = [arg for arg in recipe.args if type(arg) is Plan]
         watched = watched and all(each.watched for each in plans)
-        return Plan(view, recipe, recipe.op.replay_cost + sum(each.steps for each in plans), contents.dtype, watched)
+        return Plan(view, recipe, recipe.cost + sum(each.steps for each in plans), contents.dtype, watched)
     live = contents.live_tensor() if source is None and adopt and watched else None
     if live is not None and live.untyped_storage().nbytes() == live.nbytes:  # a slice would keep its whole base alive
         source = contents.source(live)
@@ -120,14 +122,14 @@ def _bind(ingredient: Ingredient, steps: int, adopt: bool) -> Plan | None:
 
 
 def _bind_recipe(recipe: Recipe, steps: int) -> Recipe | None:
-    args, used = list(recipe.args), recipe.op.replay_cost
+    args, used = list(recipe.args), recipe.cost
     for slot, arg in enumerate(args):
         if type(arg) is Ingredient:
             bound = _bind(arg, steps - used, recipe.op.joins_inputs)
             if bound is None:
                 return None
             args[slot], used = bound, used + bound.steps
-    return Recipe(recipe.op, args, recipe.view, recipe.depth)
+    return Recipe(recipe.op, args, recipe.view, recipe.cost, recipe.depth)
 
 
 def _run(recipe: Recipe, dtype: torch.dtype) -> Tensor:

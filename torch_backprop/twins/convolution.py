@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from torch_backprop.core import Autocast, apply, twin
 from torch_backprop.core.paths import cached
+from torch_backprop.core.twins import ByDevice
 from torch_backprop.layers.convolution import ConvFunction, ConvTransposeFunction, Geometry
 from torch_backprop.twins.arguments import alike, is_integer, per_dimension
 from torch_backprop.twins.resampling import pad
@@ -102,7 +103,8 @@ def _conv_transpose(dims: int, stock: Any, module: type[nn.Module]) -> Callable[
         y = apply(ConvTransposeFunction, x, weight, bias, tuple(y_shape), Geometry(stride, padding, dilation, groups))
         return y.squeeze(0) if input.dim() == dims + 1 else y
 
-    return twin(stock, ConvTransposeFunction, module, autocast=Autocast.LOWER)(conv_transpose)
+    policy = ByDevice(Autocast.LOWER, {"mps": Autocast.FLOAT32} if dims == 3 else {})
+    return twin(stock, ConvTransposeFunction, module, autocast=policy)(conv_transpose)
 
 
 conv_transpose1d = _conv_transpose(1, F.conv_transpose1d, nn.ConvTranspose1d)

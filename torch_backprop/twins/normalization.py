@@ -28,6 +28,9 @@ from torch_backprop.layers.normalization import (
 from torch_backprop.layers.vector_norms import DistanceFunction, LocalResponseNormFunction, NormalizeFunction
 from torch_backprop.twins.arguments import alike, is_dim, is_integer
 
+_AS_BATCH_NORM = Autocast.FLOAT32_OFF_CPU.where_listed("batch_norm")
+_AS_VECTOR_NORM = Autocast.FLOAT32_OFF_CPU.where_listed("norm.ScalarOpt_dim")
+
 
 def normalize_with(
     op: type[NormFunction],
@@ -77,7 +80,7 @@ def _with_running_averages(
     return normalize_with(op, x, weight, bias, scheme, (mean, variance), momentum)
 
 
-@twin(F.batch_norm, BatchNormFunction, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+@twin(F.batch_norm, BatchNormFunction, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, autocast=_AS_BATCH_NORM)
 def batch_norm(
     input: Tensor,
     running_mean: Tensor | None,
@@ -96,7 +99,14 @@ def batch_norm(
     return _with_running_averages(BatchNormFunction, x, running_mean, running_var, weight, bias, momentum, scheme)
 
 
-@twin(F.instance_norm, InstanceNormFunction, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
+@twin(
+    F.instance_norm,
+    InstanceNormFunction,
+    nn.InstanceNorm1d,
+    nn.InstanceNorm2d,
+    nn.InstanceNorm3d,
+    autocast=_AS_BATCH_NORM,
+)
 def instance_norm(
     input: Tensor,
     running_mean: Tensor | None = None,
@@ -156,7 +166,7 @@ def layer_norm(
     return _over_last_dims(LayerNormFunction, input.contiguous(), normalized_shape, weight, bias, eps, centred=True)
 
 
-@twin(F.rms_norm, RMSNormFunction, nn.RMSNorm)
+@twin(F.rms_norm, RMSNormFunction, nn.RMSNorm, autocast=Autocast.FLOAT32_OFF_CPU.where_listed("rms_norm"))
 def rms_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
@@ -164,7 +174,7 @@ def rms_norm(
     return _over_last_dims(RMSNormFunction, in_its_format(input), normalized_shape, weight, None, eps, centred=False)
 
 
-@twin(F.pairwise_distance, DistanceFunction, nn.PairwiseDistance)
+@twin(F.pairwise_distance, DistanceFunction, nn.PairwiseDistance, autocast=_AS_VECTOR_NORM)
 def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
     if not (isinstance(x2, Tensor) and x2.dtype is x1.dtype and x1.dim() and x2.numel()):
         return NotImplemented
@@ -172,7 +182,7 @@ def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6,
     return distances.unsqueeze(-1) if keepdim else distances
 
 
-@twin(F.normalize, NormalizeFunction, autocast=Autocast.FLOAT32_OFF_CPU)
+@twin(F.normalize, NormalizeFunction, autocast=_AS_VECTOR_NORM)
 def normalize(input: Tensor, p: float = 2.0, dim: Any = 1, eps: float = 1e-12, out: Tensor | None = None) -> Tensor:
     dims = tuple(dim) if isinstance(dim, (tuple, list)) else (dim,)
     if out is not None or not (isinstance(p, (int, float)) and dims and all(is_dim(each, input) for each in dims)):

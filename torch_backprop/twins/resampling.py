@@ -17,6 +17,7 @@ from torch_backprop.twins import pooling
 from torch_backprop.twins.arguments import is_integer, per_dimension
 
 _LINEAR_MODES = ("linear", "bilinear", "trilinear")
+_UPSAMPLING = Autocast.FLOAT32_OFF_CPU.where_listed("upsample_nearest2d")
 
 
 def _axis(
@@ -61,7 +62,7 @@ def interpolate(
         return getattr(pooling, f"adaptive_avg_pool{dims}d")(input, counts)
     factors = values if size is None and not recompute_scale_factor else [None] * dims
     axes = tuple([_axis(*axis, mode, align_corners, dims) for axis in zip(sizes, counts, factors, strict=True)])
-    return with_autocast(Autocast.FLOAT32_OFF_CPU, apply, input, InterpolateFunction, input, axes, memory_format(input))
+    return with_autocast(_UPSAMPLING, apply, input, InterpolateFunction, input, axes, memory_format(input))
 
 
 _PAD_KINDS = "Constant", "Zero", "Reflection", "Replication", "Circular"

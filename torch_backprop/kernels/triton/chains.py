@@ -3,12 +3,13 @@
 Each op's `forward` runs on placeholders, while its pointwise formulas are noted and not run.
 """
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_backprop.core import Function, Positions, pointwise
+from torch_backprop.core import Function, Positions, formula, pointwise
 from torch_backprop.core.function import run_forward
 from torch_backprop.core.interrupts import with_attribute
 from torch_backprop.core.layout import Layout
@@ -22,7 +23,6 @@ from torch_backprop.layers import arithmetic
 from torch_backprop.memory.ledger import Recipe
 from torch_backprop.memory.recipes import Plan
 
-_OURS = ("torch_backprop.layers", "torch_backprop.kernels.triton")  # any other `forward` gets real tensors
 _unchainable: set[type[Function]] = set()  # found to do more than call pointwise formulas
 
 
@@ -34,10 +34,26 @@ def multiply(a: Any, b: Any) -> Any:
     return a * b
 
 
-_AS_POINTWISE = {
-    arithmetic.scaled_sum: (arithmetic.scaled_sum.function, add),
-    arithmetic.elementwise_product: (arithmetic.elementwise_product.function, multiply),
-}
+_AS_POINTWISE = {arithmetic.scaled_sum: add, arithmetic.elementwise_product: multiply}
+
+
+@functools.cache
+def _is_as_tested(reach: edits.Reach) -> bool:
+    return not reach.edited()
+
+
+@functools.cache
+def _calls_only_pointwise(op: type[Function]) -> bool:
+    """Anyone else's `forward` must get real tensors."""
+    if op.promised_forward.__module__.startswith(f"{__package__}."):
+        return True
+    named = map(op.promised_forward.__globals__.get, edits.names_in(op.promised_forward.__code__)[1])
+    kinds = {type(each) is pointwise or each in _AS_POINTWISE for each in named if isinstance(each, formula)}
+    return op.promised_forward.__module__.startswith("torch_backprop.layers.") and kinds == {True}
+
+
+def is_chainable(op: type[Function]) -> bool:
+    return op not in _unchainable and _calls_only_pointwise(op)
 
 
 class _NotPointwise(Exception):
@@ -58,14 +74,16 @@ class _Recorder:
     def __call__(self, target: Any, args: tuple[Any, ...]) -> Any:
         if type(target) is pointwise and args[1] is None:
             function, args = target.function, args[2:]
-        elif target in _AS_POINTWISE and _AS_POINTWISE[target][0] is target.function:
-            function = _AS_POINTWISE[target][1]
+        elif target in _AS_POINTWISE and _is_as_tested(edits.reach(target)):
+            function = _AS_POINTWISE[target]
         else:
             raise _NotPointwise
         hashing = type(args[0]) is Positions
         first = args[0].like if hashing else args[0]
         mixed = type(target) is not pointwise and getattr(args[1], "dtype", first.dtype) is not first.dtype
-        if first.shape != self.layout.shape or first.dtype not in DTYPES or mixed:
+        if hashing and first.shape != self.layout.shape:  # it draws for whole channels
+            raise _NotPointwise
+        if first.dtype not in DTYPES or mixed:
             raise failures.Unsuitable
         places = tuple(self._place(arg, hashing) for arg in args)
         kinds = tuple(self.kinds[at] if at >= 0 else (FLAT, arg.dtype) for at, arg in zip(places, args, strict=True))
@@ -93,9 +111,7 @@ class _Recorder:
 
     def takes(self, plan: Plan) -> bool:
         recipe = plan.source
-        if not (isinstance(recipe, Recipe) and recipe.view[0] == self.layout.shape and recipe.op not in _unchainable):
-            return False
-        return recipe.op.promised_forward.__module__.startswith(_OURS)
+        return isinstance(recipe, Recipe) and recipe.view[0] == self.layout.shape and is_chainable(recipe.op)
 
     def record(self, plan: Plan) -> Tensor:
         """A placeholder for the plan's whole result."""
@@ -147,4 +163,4 @@ def run(plan: Plan) -> Any:
     return results[at] if at >= 0 else NotImplemented
 
 
-stand_ins.chain_runners["cuda"] = run
+stand_ins.chainers["cuda"] = stand_ins.Chainer(is_chainable, run)

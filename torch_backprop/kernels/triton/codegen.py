@@ -78,7 +78,7 @@ def _read(name: str, kind: str, dtype: Any, lines: list[str], masked: bool) -> V
 
 
 def _body(chain: Chain, masked: bool) -> tuple[list[str], list[Value]]:
-    lines = ["inside = at < count"] if masked else []
+    lines = ["inside = at < count"]
     values = [_read(f"x{slot}", *operand, lines, masked) for slot, operand in enumerate(chain.operands)]
     results: list[Value] = []
     for step in chain.steps:
@@ -89,7 +89,7 @@ def _body(chain: Chain, masked: bool) -> tuple[list[str], list[Value]]:
             values.append(Value(lines, f"tl.cast({narrow}, tl.float32)", tracing.FLOAT) if rounded else each)
     for slot, each in enumerate(results):
         if each.kind == tracing.MASK:
-            bits = f"tl.where({each.name} & (at {'< count' if masked else '>= 0'}), 1 << bit, 0)"
+            bits = f"tl.where({each.name}{' & inside' if masked else ''}, 1 << bit, tl.zeros_like(at))"
             guard = ", byte * 8 < (count + 15) // 16 * 16" if masked else ""
             lines.append(f"tl.store(y{slot} + byte, tl.cast(tl.sum({bits}, 1), tl.uint8){guard})")
         else:

@@ -11,16 +11,16 @@ from torch_backprop.core.function import run_forward
 from torch_backprop.kernels.aten.fused.cross_entropy import SavesLogits, formula_gradient
 from torch_backprop.kernels.stand_ins import named_after
 from torch_backprop.kernels.triton import trials
-from torch_backprop.kernels.triton.launch import MOST, Pointer, kernel
+from torch_backprop.kernels.triton.launch import MOST, kernel
 from torch_backprop.kernels.triton.softmax import TRIAL_WIDTHS, peak_and_total, tiling
 from torch_backprop.losses.classification import CrossEntropyFunction, Options, label_cross_entropy
 
 
 @kernel("x", warps=8)
 def cross_entropy_forward(
-    x: Pointer,
-    labels: Pointer,
-    figures: Pointer,
+    x: tl.tensor,
+    labels: tl.tensor,
+    figures: tl.tensor,
     rows: int,
     width: int,
     ignore_index: int,
@@ -54,12 +54,12 @@ def cross_entropy_forward(
 
 @kernel("x dx", warps=8)
 def cross_entropy_backward(
-    x: Pointer,
-    labels: Pointer,
-    figures: Pointer,
-    dloss: Pointer,
-    count: Pointer,
-    dx: Pointer,
+    x: tl.tensor,
+    labels: tl.tensor,
+    figures: tl.tensor,
+    dloss: tl.tensor,
+    count: tl.tensor,
+    dx: tl.tensor,
     rows: int,
     width: int,
     dloss_step: int,

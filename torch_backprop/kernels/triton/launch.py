@@ -15,9 +15,6 @@ from torch import Tensor
 
 from torch_backprop.core.layout import Layout
 
-Pointer = Any
-Tile = Any
-
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 MOST = (1 << 31) - (1 << 16)  # elements that 32-bit indices reach, with room for a last tile
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch_backprop.core.layout import layout_in, memory_format
 from torch_backprop.kernels import implements
 from torch_backprop.kernels.triton import trials
-from torch_backprop.kernels.triton.launch import DTYPES, MOST, Pointer, blocks, conforming, kernel
+from torch_backprop.kernels.triton.launch import DTYPES, MOST, blocks, conforming, kernel
 from torch_backprop.layers.pooling import maximum as formulas
 from torch_backprop.layers.pooling.windows import Windows, sliding, windows_of
 
@@ -22,9 +22,9 @@ _BLOCK = 512
 
 @kernel("")
 def max_pool_forward(
-    x: Pointer,
-    y: Pointer,
-    offsets: Pointer,
+    x: tl.tensor,
+    y: tl.tensor,
+    offsets: tl.tensor,
     count: int,
     inner: int,
     height: int,
@@ -65,9 +65,9 @@ def max_pool_forward(
 
 @kernel("")
 def max_pool_backward(
-    dy: Pointer,
-    offsets: Pointer,
-    dx: Pointer,
+    dy: tl.tensor,
+    offsets: tl.tensor,
+    dx: tl.tensor,
     count: int,
     inner: int,
     height: int,

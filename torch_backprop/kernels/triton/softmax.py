@@ -11,7 +11,7 @@ from torch import Tensor
 from torch_backprop.kernels import Planner, implements
 from torch_backprop.kernels.failures import Unsuitable
 from torch_backprop.kernels.triton import trials
-from torch_backprop.kernels.triton.launch import DTYPES, MOST, Pointer, Tile, blocks, kernel, vector_for
+from torch_backprop.kernels.triton.launch import DTYPES, MOST, blocks, kernel, vector_for
 from torch_backprop.layers.activations import softmax as formulas
 
 _WIDE = 1024
@@ -25,7 +25,9 @@ def tiling(rows: int, width: int) -> tuple[tuple[int], dict[str, int]]:
 
 
 @triton.jit
-def peak_and_total(x: Pointer, real: Tile, width: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Any:
+def peak_and_total(
+    x: tl.tensor, real: tl.tensor, width: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tuple[tl.tensor, ...]:
     """Each row's largest value, or 0 if all are -inf, and the sum of exp(x - that), in one pass."""
     peak = tl.full((ROWS, 1), -float("inf"), tl.float32)
     shift = tl.zeros((ROWS, 1), tl.float32)
@@ -43,8 +45,8 @@ def peak_and_total(x: Pointer, real: Tile, width: int, ROWS: tl.constexpr, COLUM
 
 @kernel("x y", warps=8)
 def softmax_forward(
-    x: Pointer,
-    y: Pointer,
+    x: tl.tensor,
+    y: tl.tensor,
     rows: int,
     width: int,
     LOG: tl.constexpr,
@@ -65,9 +67,9 @@ def softmax_forward(
 
 @kernel("dy y dx", warps=8)
 def softmax_backward(
-    dy: Pointer,
-    y: Pointer,
-    dx: Pointer,
+    dy: tl.tensor,
+    y: tl.tensor,
+    dx: tl.tensor,
     rows: int,
     width: int,
     LOG: tl.constexpr,

@@ -40,7 +40,7 @@ def without_triton(function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
 
 
-def _agree(got: Tensor, want: Tensor, tolerance: float) -> bool:
+def agree(got: Tensor, want: Tensor, tolerance: float) -> bool:
     if got.shape != want.shape or not got.is_floating_point():
         return torch.equal(got, want)
     got, want = got.float(), want.to(got.dtype).float()
@@ -59,7 +59,7 @@ def check(key: Hashable, like: Tensor, compare: Callable[[], Pairs]) -> None:
                     pairs = list(zip(private.tensor_leaves(got), private.tensor_leaves(want), strict=True))
                     dtypes = [like.dtype, *[each.dtype for each, _ in pairs]]
                     tolerance = max(_TOLERANCE.get(dtype, 0) for dtype in dtypes)
-                    if not all(_agree(*pair, tolerance) for pair in pairs):
+                    if not all(agree(*pair, tolerance) for pair in pairs):
                         raise WrongResult("its result is not its formula's")
                 _errors[key] = None
             except torch.OutOfMemoryError:

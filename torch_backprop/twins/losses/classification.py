@@ -155,7 +155,12 @@ def _valid(x: Tensor, target: Tensor, reduction: str, *weights: Tensor | None) -
     return reduction in REDUCTIONS and alike(x, target) and x.shape == target.shape
 
 
-@twin(F.binary_cross_entropy, BCEFunction, nn.BCELoss, autocast=Autocast.REFUSED_OFF_CPU)
+@twin(
+    F.binary_cross_entropy,
+    BCEFunction,
+    nn.BCELoss,
+    autocast=Autocast.REFUSED_OFF_CPU.where_listed("binary_cross_entropy"),
+)
 def binary_cross_entropy(
     input: Tensor,
     target: Tensor,

@@ -1,5 +1,6 @@
 """Activations, softmax, and the pointwise formulas that are a single op."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,6 @@ from torch_backprop.core.formulas import Reduction
 from torch_backprop.core.private import aten
 from torch_backprop.core.variants import HALF
 from torch_backprop.kernels import ACCELERATOR, implements
-from torch_backprop.kernels.aten.fused.graphs import UNFUSED_COST
 from torch_backprop.kernels.stand_ins import named_after, stands_in
 from torch_backprop.layers import arithmetic
 from torch_backprop.layers.activations import elu, gated, hard, relu, sigmoid, softmax
@@ -68,18 +68,18 @@ _along_a_dim("softmax")
 _along_a_dim("log_softmax")
 
 
-def _from_the_output(op: type[Function], name: str, backward: Callable[..., Tensor], suits: Any = None) -> None:
-    """Packing a mask would take several launches. The output says as much, and the next layer usually saves it too."""
+def _saving_as_stock(op: type[Function], name: str, backward: Callable[..., Tensor], keeps_output: bool) -> Any:
+    """For an op whose mask would take several launches to pack. What PyTorch saves is usually replayed."""
 
     @named_after(op)
-    class FromOutput(Function):
-        replayable = overwrites = saves_output = True
-        replay_cost = UNFUSED_COST
+    class Fused(Function):
+        replayable = True
+        overwrites = saves_output = keeps_output
 
         @staticmethod
         def forward(ctx: Context, x: Tensor, *options: float) -> Tensor:
             y = aten(f"{name}_" if destination(ctx) is x else name)(x, *options)
-            ctx.save_for_backward(y)
+            ctx.save_for_backward(y if keeps_output else x)
             ctx.options = options
             return y
 
@@ -87,50 +87,36 @@ def _from_the_output(op: type[Function], name: str, backward: Callable[..., Tens
         def backward(ctx: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
             return backward(dy, *ctx.saved_tensors, *ctx.options), *[None] * len(ctx.options)
 
-    @stands_in(op)
-    def run(own: Any, x: Tensor, *options: float, inplace: bool = False) -> Tensor:
-        return (
-            apply(FromOutput, x, *options, inplace=inplace) if suits is None or suits(x, *options) else NotImplemented
-        )
+    return Fused
 
 
-_from_the_output(relu.ReLUFunction, "relu", lambda dy, y: aten("threshold_backward")(dy, y, 0))
-_from_the_output(
-    hard.HardtanhFunction,
-    "hardtanh",
-    aten("hardtanh_backward"),
-    lambda x, *bounds: all(
-        bound.is_integer() and abs(bound) <= 256
-        for bound in bounds  # every dtype holds these exactly
-    ),
-)
-_from_the_output(
-    relu.LeakyReLUFunction,
-    "leaky_relu",
-    lambda dy, y, slope: aten("leaky_relu_backward")(dy, y, slope, True),
-    lambda x, slope: slope >= 0,
+def _hardsigmoid_backward(dy: Tensor, x: Tensor) -> Tensor:
+    if differentiating():  # PyTorch's op has no derivative
+        return hard.hardsigmoid_backward(dy, hard.hardsigmoid(x.detach())[1])
+    return aten("hardsigmoid_backward")(dy, x)
+
+
+_ReLU = _saving_as_stock(relu.ReLUFunction, "relu", lambda dy, y: aten("threshold_backward")(dy, y, 0), True)
+_Hardtanh = _saving_as_stock(hard.HardtanhFunction, "hardtanh", aten("hardtanh_backward"), False)
+_Hardsigmoid = _saving_as_stock(hard.HardsigmoidFunction, "hardsigmoid", _hardsigmoid_backward, False)
+_LeakyReLU, _LeakyReLUInPlace = (
+    _saving_as_stock(
+        relu.LeakyReLUFunction, "leaky_relu", functools.partial(aten("leaky_relu_backward"), self_is_result=flag), flag
+    )
+    for flag in (False, True)
 )
 
 
-@named_after(hard.HardsigmoidFunction)
-class Hardsigmoid(Function):
-    """Saves x. The output rounds to 0 or 1 before x gets to the kink."""
-
-    replayable, replay_cost = True, UNFUSED_COST
-
-    @staticmethod
-    def forward(ctx: Context, x: Tensor) -> Tensor:
-        ctx.save_for_backward(x)
-        return aten("hardsigmoid")(x)
-
-    @staticmethod
-    def backward(ctx: Context, dy: Tensor) -> Tensor:
-        (x,) = ctx.saved_tensors
-        if differentiating():
-            return hard.hardsigmoid_backward(dy, hard.hardsigmoid(x.detach())[1])
-        return aten("hardsigmoid_backward")(dy, x)
+def _apply(stand_in: type[Function], own: Any, *args: Any, inplace: bool = False) -> Tensor:
+    return apply(stand_in, *args, inplace=inplace)
 
 
-@stands_in(hard.HardsigmoidFunction)
-def hardsigmoid(own: Any, x: Tensor, inplace: bool = False) -> Tensor:
-    return apply(Hardsigmoid, x, inplace=inplace)
+stands_in(relu.ReLUFunction)(functools.partial(_apply, _ReLU))
+stands_in(hard.HardtanhFunction)(functools.partial(_apply, _Hardtanh))
+stands_in(hard.HardsigmoidFunction)(functools.partial(_apply, _Hardsigmoid))
+
+
+@stands_in(relu.LeakyReLUFunction)
+def leaky_relu(own: Any, x: Tensor, slope: float, inplace: bool = False) -> Tensor:
+    """The output shows which side x was on, unless the slope is negative."""
+    return apply(_LeakyReLUInPlace if inplace and slope >= 0 else _LeakyReLU, x, slope, inplace=inplace)

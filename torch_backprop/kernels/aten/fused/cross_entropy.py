@@ -61,4 +61,5 @@ def nll(own: Any, x: Tensor, labels: Tensor, weight: Any, options: Options) -> T
     def stock(x: Tensor, labels: Tensor, weight: Any) -> Tensor:
         return F.nll_loss(x, labels, weight, ignore_index=options.ignore_index, reduction=options.reduction)
 
-    return through_graph(NLLFunction, Call(stock, lambda *tensors: own(*tensors, options)), x, labels, weight)
+    call = Call(stock, lambda *tensors: own(*tensors, options))
+    return through_graph(NLLFunction, call, x, labels, weight) if x.dim() == 2 else NotImplemented

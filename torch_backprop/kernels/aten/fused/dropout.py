@@ -9,7 +9,6 @@ from torch import Tensor
 from torch_backprop.core import Context, Function, apply, pointwise
 from torch_backprop.core.private import aten
 from torch_backprop.kernels import ACCELERATOR, implements
-from torch_backprop.kernels.aten.fused.graphs import UNFUSED_COST
 from torch_backprop.kernels.stand_ins import named_after, stands_in
 from torch_backprop.layers.dropout import DropoutFunction, apply_mask, survivor_scale
 
@@ -24,7 +23,6 @@ class Draw:
 @named_after(DropoutFunction)
 class Dropout(Function):
     replayable = overwrites = repeats_its_noise = True
-    replay_cost = UNFUSED_COST
 
     @staticmethod
     def forward(ctx: Context, x: Tensor, p: float, draw: Draw) -> Tensor:

@@ -22,8 +22,6 @@ from torch_backprop.core.interrupts import with_gradients, with_saved_tensor_hoo
 from torch_backprop.core.variants import as_tuple
 from torch_backprop.kernels.stand_ins import named_after
 
-UNFUSED_COST = 4  # of a replay that no chain can take in, so that a recipe has at most three such launches
-
 
 @dataclass
 class Call:
@@ -99,8 +97,6 @@ def _gradients(outputs: Any, dys: Sequence[Any], inputs: dict[int, Any], count: 
 class ThroughGraph(Function):
     """Takes tensors, and then a `Call`. Saves them, and what PyTorch's op saves."""
 
-    replay_cost = UNFUSED_COST
-
     @staticmethod
     def kept_by_stock(*args: Any) -> tuple[Kept, ...]:  # type: ignore[override]
         return args[-1].kept
@@ -126,6 +122,7 @@ class ThroughGraph(Function):
         if differentiating():
             ctx.is_extended = True
             return *_differentiable_gradients(ctx, saved, dys), None
+        dys = tuple([dy if dy is None or 0 not in dy.stride() else dy.contiguous() for dy in dys])
         try:
             graph.shelf[:] = saved
             return *graph.gradients(dys, ctx.count, retain_graph=ctx.is_extended or private.keeps_graph()), None

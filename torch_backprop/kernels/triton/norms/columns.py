@@ -2,21 +2,21 @@
 
 import triton.language as tl
 
-from torch_backprop.kernels.triton.launch import Pointer, kernel
+from torch_backprop.kernels.triton.launch import kernel
 from torch_backprop.kernels.triton.norms.moments import SUMMING, WRITING, across_lanes, affine, joined, move_average
 
 
 @kernel("x y", warps=8)
 def columns_forward(
-    x: Pointer,
-    y: Pointer,
-    weight: Pointer,
-    bias: Pointer,
-    means: Pointer,
-    rstds: Pointer,
-    running_mean: Pointer,
-    running_variance: Pointer,
-    partial: Pointer,
+    x: tl.tensor,
+    y: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    means: tl.tensor,
+    rstds: tl.tensor,
+    running_mean: tl.tensor,
+    running_variance: tl.tensor,
+    partial: tl.tensor,
     rows: int,
     width: int,
     eps: float,
@@ -75,15 +75,15 @@ def columns_forward(
 
 @kernel("dy x dx", warps=8)
 def columns_backward(
-    dy: Pointer,
-    x: Pointer,
-    dx: Pointer,
-    weight: Pointer,
-    means: Pointer,
-    rstds: Pointer,
-    dweight: Pointer,
-    dbias: Pointer,
-    partial: Pointer,
+    dy: tl.tensor,
+    x: tl.tensor,
+    dx: tl.tensor,
+    weight: tl.tensor,
+    means: tl.tensor,
+    rstds: tl.tensor,
+    dweight: tl.tensor,
+    dbias: tl.tensor,
+    partial: tl.tensor,
     rows: int,
     width: int,
     phase: int,

@@ -6,7 +6,7 @@ statistics are number `s * per_set + p * channel_step`. A program takes a share 
 
 import triton.language as tl
 
-from torch_backprop.kernels.triton.launch import Pointer, kernel
+from torch_backprop.kernels.triton.launch import kernel
 from torch_backprop.kernels.triton.norms.moments import SUMMING, WRITING, across_lanes, affine, joined, move_average
 
 MOST_SHARES = tl.constexpr(64)
@@ -14,15 +14,15 @@ MOST_SHARES = tl.constexpr(64)
 
 @kernel("x y", warps=8)
 def planes_forward(
-    x: Pointer,
-    y: Pointer,
-    weight: Pointer,
-    bias: Pointer,
-    means: Pointer,
-    rstds: Pointer,
-    running_mean: Pointer,
-    running_variance: Pointer,
-    partial: Pointer,
+    x: tl.tensor,
+    y: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    means: tl.tensor,
+    rstds: tl.tensor,
+    running_mean: tl.tensor,
+    running_variance: tl.tensor,
+    partial: tl.tensor,
     planes: int,
     pixels: int,
     channels: int,
@@ -85,15 +85,15 @@ def planes_forward(
 
 @kernel("dy x dx", warps=8)
 def planes_backward(
-    dy: Pointer,
-    x: Pointer,
-    dx: Pointer,
-    weight: Pointer,
-    means: Pointer,
-    rstds: Pointer,
-    dweight: Pointer,
-    dbias: Pointer,
-    sums: Pointer,
+    dy: tl.tensor,
+    x: tl.tensor,
+    dx: tl.tensor,
+    weight: tl.tensor,
+    means: tl.tensor,
+    rstds: tl.tensor,
+    dweight: tl.tensor,
+    dbias: tl.tensor,
+    sums: tl.tensor,
     planes: int,
     pixels: int,
     channels: int,

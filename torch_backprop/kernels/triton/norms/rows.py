@@ -2,18 +2,18 @@
 
 import triton.language as tl
 
-from torch_backprop.kernels.triton.launch import Pointer, kernel
+from torch_backprop.kernels.triton.launch import kernel
 from torch_backprop.kernels.triton.norms.moments import affine
 
 
 @kernel("x y")
 def rows_forward(
-    x: Pointer,
-    y: Pointer,
-    weight: Pointer,
-    bias: Pointer,
-    means: Pointer,
-    rstds: Pointer,
+    x: tl.tensor,
+    y: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    means: tl.tensor,
+    rstds: tl.tensor,
     rows: int,
     width: int,
     eps: float,
@@ -50,13 +50,13 @@ def rows_forward(
 
 @kernel("dy x dx", warps=8)
 def rows_backward(
-    dy: Pointer,
-    x: Pointer,
-    dx: Pointer,
-    weight: Pointer,
-    means: Pointer,
-    rstds: Pointer,
-    sums: Pointer,
+    dy: tl.tensor,
+    x: tl.tensor,
+    dx: tl.tensor,
+    weight: tl.tensor,
+    means: tl.tensor,
+    rstds: tl.tensor,
+    sums: tl.tensor,
     rows: int,
     width: int,
     ROWS: tl.constexpr,
