@@ -7,6 +7,7 @@ rehearses on the CPU, by an accelerator's path, and the figures then mean nothin
 import argparse
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -51,37 +52,29 @@ class Job:
         """False if it had to be stopped."""
         while self.process.poll() is None and for_line not in self.lines():
             if time.monotonic() > deadline:
-                for each in [*self.process.children(recursive=True), self.process]:
-                    each.kill()
-                self.process.wait()
+                self.stop()
                 return False
             time.sleep(0.2)
         return True
+
+    def stop(self) -> None:
+        """After an interrupt, pytest still says what has failed so far."""
+        family = [*self.process.children(recursive=True), self.process]
+        self.process.send_signal(signal.SIGTERM if psutil.WINDOWS else signal.SIGINT)
+        for each in psutil.wait_procs(family, timeout=5)[1]:
+            each.kill()
 
 
 def check(device: str, out: Path, deadline: float) -> bool:
     """The parts run at once. True unless one failed."""
     seconds, workers = deadline - time.monotonic(), max((os.cpu_count() or 1) // 2 - 2, 1)
     pytest = "pytest", "--accelerator", "-p", "no:cacheprovider", "-rfE", "--tb=short"
+    train = "torch_backprop", "train", "--model", "cnn", "--amp", "--epochs", 2
     jobs = [
         Job("scenarios", out, *pytest, "-n", min(workers, 3), *_FIRST),
         Job("properties", out, *pytest, "-n", workers, "tests/properties/test_twins.py", "-k", _PROPERTIES),
         Job("fuzzer", out, "tests.fuzzing", "--device", device, "--seconds", 0.6 * seconds, "--seed", 0),
-        Job(
-            "train",
-            out,
-            "torch_backprop",
-            "train",
-            "--device",
-            device,
-            "--model",
-            "cnn",
-            "--amp",
-            "--epochs",
-            2,
-            "--out",
-            out / "run",
-        ),
+        Job("train", out, *train, "--device", device, "--out", out / "run"),
     ]
     print_header(device, "Check", "Result", "Its last line")
     passed = True

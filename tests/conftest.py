@@ -28,7 +28,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--accelerator",
         action="store_true",
-        help="only the tests that take `device` or `gpu`: on CUDA, or without a GPU on the CPU by an accelerator's path",
+        help="only the tests that take `device` or `gpu`: on CUDA, or else on the CPU by an accelerator's path",
     )
 
 

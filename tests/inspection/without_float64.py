@@ -69,7 +69,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder, tb.Monitor(model, folder, every=1) as monitor:
         for scale in (1.0, 1.0, torch.nan):
             (model(x) * scale).square().sum().backward()
-    assert [(each.step, each.kind) for each in monitor.alerts][0][0] == 2, monitor.alerts
+    assert monitor.alerts[0].step == 2, monitor.alerts
     for scale in (1e-25, 1e25):
         got = tb.inspection.monitoring.measures.norm(Remote(torch.full((4,), scale)))
         assert abs(got.item() / (2 * scale) - 1) < 1e-6

@@ -23,7 +23,7 @@ from torch_backprop.losses import (
     similarity,
 )
 
-ITSELF, VIEW, COPY, LARGE_COPY = Kept
+ITSELF, VIEW, COPY, LARGE_COPY = Kept.ITSELF, Kept.VIEW, Kept.COPY, Kept.LARGE_COPY
 
 
 def _linear(x: Tensor, *_: Any) -> tuple[Kept, ...]:

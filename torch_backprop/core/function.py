@@ -52,6 +52,7 @@ class Kept(enum.Enum):
     VIEW = enum.auto()  # it sees a write
     COPY = enum.auto()  # it sees neither, so the program may edit the input freely
     LARGE_COPY = enum.auto()  # likewise, but we copy it only for an edit that is announced, and raise after any other
+    UNREAD = enum.auto()  # it is not kept, and ours needs only its place in the graph
 
 
 _PROMISES = ("replayable", "joins_inputs", "overwrites", "kept_by_stock", "stock_masks_by")

@@ -102,6 +102,8 @@ class Saved(ledger.Holder):
         if self.plan and (tensor is None or private.version(tensor) != self.version):
             return self._replayed(self.plan)
         assert tensor is not None
+        if self.kept is Kept.UNREAD:
+            return tensor
         ledger.check_version(tensor, self.version)
         if self.checksum is not None and self.checksum != _checksum(tensor):
             raise RuntimeError(

@@ -175,7 +175,7 @@ def test_an_edit_takes_the_place_of_pytorchs_op(layer, owner, name, monkeypatch)
 
 def test_a_rule_takes_the_place_of_pytorchs_op():
     model, x = tb.convert(nn.Sequential(nn.ReLU())), torch.ones(9, requires_grad=True)
-    tb.use_rule(model, tb.rules.GuidedBackprop())
+    tb.use_rule(model, tb.rules.GuidedBackpropagation())
     assert not torch.autograd.grad(-model(x).sum(), x)[0].any()
 
 

@@ -34,9 +34,12 @@ def operand_of(arg: Any, layout: Layout, device: torch.device, hashing: bool) ->
         raise Unsuitable
     if not (arg.dtype in DTYPES or arg.dtype is torch.bool or (hashing and arg.dtype is torch.int64)):
         raise Unsuitable
-    if extent(arg) == 1 and (arg.shape == layout.shape or (arg.dim() <= len(layout.shape) and arg.numel() == 1)):
-        return SINGLE, arg.dtype
-    return (FLAT if layout.matches(arg) else STRIDED), arg.dtype
+    if layout.matches(arg):
+        return FLAT, arg.dtype
+    is_single = extent(arg) == 1 and (
+        arg.shape == layout.shape or (arg.dim() <= len(layout.shape) and arg.numel() == 1)
+    )
+    return (SINGLE if is_single else STRIDED), arg.dtype
 
 
 class Plan(NamedTuple):

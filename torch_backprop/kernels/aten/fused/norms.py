@@ -50,7 +50,7 @@ def normalize(
         return own(x, weight, bias, op, scheme, again, momentum)
 
     kept = op.kept_by_stock(x) if op.kept_by_stock else (Kept.ITSELF, Kept.ITSELF)
-    call = Call(functools.partial(stock, running), formula, functools.partial(stock, again), (*kept, Kept.LARGE_COPY))
+    call = Call(functools.partial(stock, running), formula, functools.partial(stock, again), (*kept, Kept.UNREAD))
     return through_graph(op, call, x, weight, bias)
 
 
