@@ -33,6 +33,7 @@ _FIRST = (
     "tests/kernels/triton",
     "tests/memory",
     "tests/conversion/test_models.py",
+    "tests/conversion/test_sizes.py",
     "tests/training",
 )
 _PROPERTIES = "values_and_gradients or half_precision or autocast or any_strides or input_strides or checkpointing"

@@ -71,7 +71,8 @@ def _every_trial_is_a_tie():
 
 
 @pytest.fixture
-def device(request):
+def device(request, monkeypatch):
+    monkeypatch.setattr("torch_backprop.core.devices.small_bytes", lambda _: 0)  # or a GPU would get PyTorch's ops
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield request.param
 

@@ -17,6 +17,7 @@ import torch_backprop as tb
 from tests.fuzzing import vocabulary
 from tests.fuzzing.builder import variables
 from tests.helpers import Call, watch_backward
+from torch_backprop.core import devices
 from torch_backprop.core.state import state as thread_state
 from torch_backprop.inspection.isolation import tensors_in
 from torch_backprop.memory import recipes
@@ -235,7 +236,8 @@ def _check_replay_is_exact(program, ours):
 
 def compare(program):
     """Raises `Difference`. Returns our run, or None if stock PyTorch refuses the program."""
-    with warnings.catch_warnings():
+    small = 300_000 if len(program.forward) % 3 == 0 else 0  # on an accelerator, PyTorch then gets about half the calls
+    with warnings.catch_warnings(), mock.patch.object(devices, "small_bytes", lambda _: small):
         warnings.simplefilter("ignore")
         warnings.filterwarnings("error", ".*runs as written")
         if program.device != "cpu" and execute(program._replace(device="cpu"), "stock").failure:

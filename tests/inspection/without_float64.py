@@ -11,8 +11,8 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 import torch_backprop as tb
 from torch_backprop.core import devices, private
 
-_setup_privateuseone_for_python_backend()
-DEVICE = torch.device("privateuseone", 0)
+_setup_privateuseone_for_python_backend(rename="remote")  # without a name, autograd would ask CUDA for streams
+DEVICE = torch.device("remote", 0)
 
 
 class Remote(torch.Tensor):

@@ -191,6 +191,6 @@ def test_edits_to_the_source_are_seen_and_comments_are_not_edits(tmp_path):
         text = (layers / name).read_text()
         assert old in text
         (layers / name).write_text(text.replace(old, new))
-    program = AT_BOTH_SIZES + "assert not tb.kernels.edits.Reach(product).edited()"
+    program = AT_BOTH_SIZES + "assert not tb.kernels.edits.Reach(product).edited"
     warned = python("-c", program, cwd=tmp_path, PYTHONPATH=str(tmp_path)).stderr
     assert all(f"{name} was edited" in warned for name in ("Scheme.means_from", "softmax_backward", "log_softmax"))

@@ -1,11 +1,28 @@
 """What differs between devices: float64, generators, streams and graph capture."""
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
+
+from torch_backprop.core import private
+
+_SMALL_SHARE = 1 << 12  # of an accelerator's memory
+
+
+def type_of(tensor: Tensor) -> str:
+    """`tensor.device.type`, in a tenth of the time."""
+    return "cpu" if tensor.is_cpu else "cuda" if tensor.is_cuda else tensor.device.type
+
+
+@functools.cache
+def small_bytes(device: torch.device) -> int:
+    """An op on fewer is over before our Python is. A device's bandwidth goes roughly with its memory."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory // _SMALL_SHARE
+    return torch.mps.recommended_max_memory() // _SMALL_SHARE if device.type == "mps" else 0
 
 
 def has_float64(device: torch.device) -> bool:
@@ -33,14 +50,21 @@ def synchronize(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
-def current_streams() -> list[Any]:
+def current_streams() -> list[int]:
     """One for each GPU, or none before CUDA is in use."""
     count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
-    return [torch.cuda.current_stream(index) for index in range(count)]
+    return [private.current_stream(index) for index in range(count)]
 
 
 def generator_state(device: torch.device) -> Tensor:
     return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+
+
+def generator_position(tensor: Tensor) -> object:
+    """Something that changes whenever the generator of this tensor's device is drawn from."""
+    if tensor.is_cuda:
+        return torch.cuda.default_generators[tensor.get_device()].get_offset()
+    return (torch.default_generator.get_state() if tensor.is_cpu else generator_state(tensor.device)).numpy().tobytes()
 
 
 def _set_generator_state(device: torch.device, value: Tensor) -> None:

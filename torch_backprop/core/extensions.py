@@ -1,4 +1,4 @@
-"""What the core asks of `memory` and `kernels`. They import the core, so each plugs itself in here."""
+"""What the core asks of `memory`, `kernels` and `conversion`. They import the core, so each plugs itself in here."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -29,3 +29,6 @@ run_chain: Callable[[Any], Any]
 
 is_chained: Callable[[Any, Tensor], bool]
 """Given an op and its result: can such a kernel take it in, on that device?"""
+
+is_left_to_stock: Callable[[Callable[..., Any], Sequence[Any]], bool]
+"""Given a twin, and the arguments of a converted model's call: is the call too small for its accelerator?"""

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import Parameter
 
-from torch_backprop.core import private
+from torch_backprop.core import devices, private
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -49,6 +49,15 @@ def forced() -> bool:
 def accelerated(tensor: Tensor) -> bool:
     """Does it take an accelerator's path? Two policies send the CPU's tensors that way too."""
     return not tensor.is_cpu or _parsed(policy_as_set()) in AS_AN_ACCELERATOR
+
+
+def is_small(tensor: Tensor, parts: int = 1) -> bool:
+    """Are so many such tensors too little for their accelerator to be worth our time?"""
+    return (
+        accelerated(tensor)
+        and parts * tensor.numel() * tensor.itemsize < devices.small_bytes(tensor.device)
+        and _parsed(policy_as_set()) in ("auto", "aten")
+    )
 
 
 def eager() -> bool:

@@ -232,6 +232,11 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
+def current_stream(gpu: int) -> int:
+    """The public function takes twenty times as long."""
+    return _C._cuda_getCurrentRawStream(gpu)
+
+
 def map_tensors(function: Any, values: Any, kind: type = Tensor) -> Any:
     """Apply a function to the tensors in any nesting of containers."""
     return torch.utils._pytree.tree_map_only(kind, function, values)

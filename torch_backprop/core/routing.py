@@ -78,6 +78,8 @@ class _Routing(TorchFunctionMode):
         if rules is not None and rules.want(function):
             return rules.call(function, args, kwargs)
         if function in _ROUTES and (scope == EVERYTHING or in_scope(scope, function, args, kwargs)):
+            if not scope.small and extensions.is_left_to_stock(_ROUTES[function].twin, args):
+                return extensions.memory.call_stock(function, args, kwargs, replay=False)
             twin = twin_for(function, args, kwargs)
             if twin is not None and not rerun_would_miss(enter.__code__):
                 return twin(*args, **kwargs)

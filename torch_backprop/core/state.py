@@ -13,6 +13,7 @@ class Scope(NamedTuple):
     on: bool = True
     excluded: frozenset[Callable[..., Any]] = frozenset()  # twins
     only: Callable[[Any, Any, dict[str, Any]], bool] | None = None
+    small: bool = False  # even those on tensors that are small for their accelerator
 
 
 EVERYTHING, NOTHING = Scope(), Scope(on=False)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.overrides import has_torch_function_unary
 
-from torch_backprop.core import extensions, private
+from torch_backprop.core import devices, extensions, private
 from torch_backprop.core.function import Function
 from torch_backprop.core.interrupts import without_autocast
 from torch_backprop.core.routing import OPS, past_the_mode, route
@@ -153,7 +153,7 @@ def _foreign(kind: type[Tensor]) -> bool:
 
 
 def autocasting(x: Tensor) -> bool:
-    return private.autocast_active() and not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    return private.autocast_active() and not x.is_meta and torch.is_autocast_enabled(devices.type_of(x))
 
 
 def with_autocast(
@@ -162,7 +162,7 @@ def with_autocast(
     """`function(*args, **kwargs)`, with its arguments cast as autocast would on the device of `x`, and autocast off."""
     if not autocasting(x):
         return function(*args, **kwargs)
-    device = x.device.type
+    device = devices.type_of(x)
     policy = policy.exceptions.get(device, policy.usual) if isinstance(policy, ByDevice) else policy
     action = policy.value[0 if x.is_cpu else 1]
     if action == "refuse":
@@ -173,10 +173,11 @@ def with_autocast(
         if isinstance(value, (list, tuple)) and value and isinstance(value[0], Tensor):
             return [cast(each) for each in value]
         eligible = isinstance(value, Tensor) and value.is_floating_point() and value.dtype is not torch.float64
-        return value.to(dtype) if eligible and action != "keep" else value
+        return value.to(dtype) if eligible and value.dtype is not dtype else value
 
-    given, named = [cast(arg) for arg in args], {name: cast(arg) for name, arg in kwargs.items()}
+    if action != "keep":
+        args, kwargs = tuple([cast(arg) for arg in args]), {name: cast(arg) for name, arg in kwargs.items()}
     if not is_compiling() and not private.tracer_active():
-        return without_autocast(device, functools.partial(function, *given, **named))
+        return without_autocast(device, functools.partial(function, *args, **kwargs))
     with torch.autocast(device, enabled=False):  # the form that tracers know
-        return function(*given, **named)
+        return function(*args, **kwargs)

@@ -69,7 +69,7 @@ def implements(target: Any, **options: Any) -> Callable[[K], K]:
     def declare(kernel: Any) -> Any:
         implementation = Implementation(kernel, **options)
         declared = original(target)
-        if implementation.traced and not edits.Reach(declared).edited():
+        if implementation.traced and not edits.Reach(declared).edited:
             declared.traced = declared.function, kernel
         (pointwise.for_all if target is pointwise else declared.own_implementations).append(implementation)
         return kernel
@@ -122,7 +122,7 @@ class Choice:
         suited = [each for device in devices for each in listed if each.device == device and size >= each.least]
         suited = [each for each in suited if each.dtypes is None or floats.issubset(each.dtypes)]
         self.reach = edits.reach(target, args, sum([each.compiles for each in suited], ())) if suited else None
-        if self.reach and not all(each.from_source for each in suited) and (edited := self.reach.edited()):
+        if self.reach and not all(each.from_source for each in suited) and (edited := self.reach.edited):
             suited = [each for each in suited if each.from_source]
             if not any(each.device for each in suited):
                 failures.report_edit(edited, target.__name__)

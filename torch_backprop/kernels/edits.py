@@ -24,6 +24,7 @@ from torch_backprop.core import formula
 
 TESTED = Path(__file__).with_name("tested.txt")
 _PASSES = ("forward", "backward")
+_BY_VERSION = ("PASSES_AT_THE_BOUND", "_FUSED_RANKS")  # constants that follow PyTorch's
 _IGNORED_FIELDS = ("annotation", "returns", "decorator_list", "ctx")
 
 
@@ -35,7 +36,7 @@ class Reach:
         self._globals: list[tuple[dict[str, Any], str, Any]] = []
         self._attributes: list[tuple[Any, str, Any]] = []
         self._owners: dict[Any, None] = dict.fromkeys(filter(_is_followed, classes))  # classes and modules
-        self._names = set(_PASSES if isinstance(root, type) else ())
+        self._names = set(_PASSES)
         self._visit(_name(root), root)
         seen: set[tuple[Any, str]] = set()
         while members := [pair for pair in itertools.product(self._owners, sorted(self._names)) if pair not in seen]:
@@ -55,12 +56,14 @@ class Reach:
             return
         if isinstance(value, (formula, property)):
             value = self._attribute(value, "function" if isinstance(value, formula) else "fget")
+        if isinstance(value, FunctionType) and not _is_followed(value):  # a twin, or a cached function
+            value = inspect.unwrap(value, stop=lambda each: isinstance(each, FunctionType) and _is_followed(each))
         self.parts[where] = value
         if isinstance(value, FunctionType) and _is_followed(value):
             self._attribute(value, "__defaults__")
             attributes, names = names_in(self._attribute(value, "__code__"))
             self._names.update(attributes)
-            for name in filter(value.__globals__.__contains__, names):
+            for name in [name for name in names if name in value.__globals__ and name not in _BY_VERSION]:
                 self._globals.append((value.__globals__, name, value.__globals__[name]))
                 self._visit(f"{_home(value)}.{name}", value.__globals__[name])
         elif isinstance(value, (type, ModuleType)) and _is_followed(value):
@@ -75,12 +78,13 @@ class Reach:
     @functools.cached_property
     def outside_names(self) -> set[str]:
         """The attributes and built-ins that it mentions, such as `mean` in `x.mean()`."""
-        return self._names.difference(self._keys)
+        return self._names.difference(self._keys, _PASSES)
 
     def digests(self) -> dict[str, str]:
         texts = {where: f"{where} {_describe(value)}" for where, value in self.parts.items()}
         return {where: hashlib.sha256(text.encode()).hexdigest()[:10] for where, text in texts.items()}
 
+    @functools.cached_property
     def edited(self) -> str | None:
         """The name of a part that is not as it was tested."""
         return next((where for where, digest in self.digests().items() if digest not in _tested()), None)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from torch_backprop.core import Function, extensions, paths, private
+from torch_backprop.core import Function, devices, extensions, paths, private
 from torch_backprop.core.state import state
 from torch_backprop.kernels import ACCELERATOR, BACK_ENDS, devices_for, edits, load
 from torch_backprop.memory.recipes import Plan
@@ -71,7 +71,7 @@ def _is_as_tested(op: type[Function]) -> bool:
     verdict = _verdicts.get(op)
     if verdict is None or not all(map(edits.Reach.is_current, verdict.reaches)):
         reaches = reaches_of(op)
-        verdict = _verdicts[op] = _Verdict(reaches, next(filter(None, [each.edited() for each in reaches]), None))
+        verdict = _verdicts[op] = _Verdict(reaches, next(filter(None, [each.edited for each in reaches]), None))
     return verdict.edited is None
 
 
@@ -84,7 +84,7 @@ def _has_own_back_end(x: Tensor, device: str | None) -> bool:
 
 def run(op: type[Function], own: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     x, policy = args[0], paths.kernel_policy()
-    for device in () if policy == "never" else devices_for("cpu" if x.is_cpu else x.device.type, policy):
+    for device in () if policy == "never" else devices_for(devices.type_of(x), policy):
         if not (device == ACCELERATOR or _has_own_back_end(x, device)) or op not in _declared[device]:
             continue
         is_traced = private.transforms_active() or private.recording_a_graph()
@@ -97,7 +97,7 @@ def run(op: type[Function], own: Callable[..., Any], args: tuple[Any, ...], kwar
 
 def _chainer(x: Tensor) -> Chainer | None:
     policy = paths.kernel_policy()
-    return None if policy == "never" else chainers.get(devices_for(x.device.type, policy)[0])
+    return None if policy == "never" else chainers.get(devices_for(devices.type_of(x), policy)[0])
 
 
 def is_chained(op: type[Function], y: Tensor) -> bool:

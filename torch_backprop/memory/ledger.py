@@ -95,13 +95,14 @@ def check_version(tensor: Tensor, expected: int) -> None:
 class Watch:
     """A forward pass under the routing mode, which announces each write before it happens."""
 
-    __slots__ = ("borrowers", "inputs", "snapshots", "streams")
+    __slots__ = ("borrowers", "inputs", "snapshots", "streams", "unedited")
 
     def __init__(self, inputs: list[UntypedStorage]) -> None:
         self.inputs = inputs  # the caller keeps these, so no plan starts from them
         self.borrowers: list[weakref.ref[Holder]] = []  # they share memory that must not change
         self.snapshots: list[Any] = []
         self.streams = devices.current_streams()
+        self.unedited: dict[Any, bool] = {}  # by twin
 
     def end(self) -> None:
         """No later write will be announced, so the graph stops sharing whatever the program can still reach."""

@@ -34,7 +34,9 @@ def call_stock(function: Any, args: Sequence[Any], kwargs: dict[str, Any], repla
         return function(*args, **kwargs)
     edits, least = writes.announce(function, args, kwargs), paths.replay_threshold()
     for arg in args if replay else ():
-        if type(arg) is Tensor and arg.requires_grad and paths.plain(arg) and arg.numel() >= least:
+        if type(arg) is Tensor and arg.requires_grad and arg.numel() >= least:
+            if paths.is_small(arg) or not paths.plain(arg):
+                continue
             if not (torch.is_grad_enabled() and saving.available()):
                 break
             kept = {} if edits else dict.fromkeys(map(id, args), Kept.ITSELF)

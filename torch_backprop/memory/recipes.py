@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_backprop.core import extensions, paths, private
+from torch_backprop.core import devices, extensions, paths, private
 from torch_backprop.core.function import Function, run_forward
 from torch_backprop.core.interrupts import without_autocast, without_gradients
 from torch_backprop.core.layout import Layout, is_dense
@@ -29,7 +29,7 @@ def write(op: type[Function], args: Sequence[Any], y: Tensor, known: Mapping[int
     """Note how to remake `y`. `known` has the arguments' contents by `id`, from before an in-place op changed them."""
     if not (y.is_cpu or _is_in_step(y)):
         return
-    if private.autocast_active() and torch.is_autocast_enabled(y.device.type):  # it will be off in a replay
+    if private.autocast_active() and torch.is_autocast_enabled(devices.type_of(y)):  # it will be off in a replay
         return
     cost = _LAUNCH_STEPS if paths.accelerated(y) and not extensions.is_chained(op, y) else 1
     parts, small, depth = list(args), [], cost
@@ -63,8 +63,7 @@ def _is_in_step(tensor: Tensor) -> bool:
     """
     if state.watch is None:
         return False
-    streams = state.watch.streams
-    return not tensor.is_cuda or torch.cuda.current_stream(tensor.device) in streams
+    return not tensor.is_cuda or private.current_stream(tensor.get_device()) in state.watch.streams
 
 
 class Plan(NamedTuple):

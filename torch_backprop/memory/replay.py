@@ -22,6 +22,7 @@ from torch_backprop.core.variants import Alias, Copy, into
 from torch_backprop.memory import ledger, pool, recipes, saving
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+_UNREAD = object()
 _NOISY = weakref.WeakSet[type[Function]]()  # ops that have been seen to draw random numbers
 
 
@@ -56,18 +57,17 @@ def _as_stock_keeps(arg: Any, kept: Kept) -> Any:
     return Copy.apply(arg) if kept in saving.COPIES else arg.view_as(arg)
 
 
-def _generator_state(op: type[Function], x: Tensor) -> bytes:
-    """Empty where it need not be read, or cannot be."""
-    if op.repeats_its_noise or (x.is_cuda and devices.is_capturing(x.device)):
-        return b""
-    return (torch.default_generator.get_state() if x.is_cpu else devices.generator_state(x.device)).numpy().tobytes()
+def _generator_state(op: type[Function], x: Tensor) -> object:
+    """`_UNREAD` where it need not be read, or cannot be."""
+    unread = op.repeats_its_noise or (x.is_cuda and torch.cuda.is_current_stream_capturing())
+    return _UNREAD if unread else devices.generator_position(x)
 
 
-def _drew_nothing(op: type[Function], x: Tensor, before: bytes) -> bool:
+def _drew_nothing(op: type[Function], x: Tensor, before: object) -> bool:
     """A `forward` that draws from PyTorch's generator would draw something else in a replay."""
-    if not before:  # a CUDA graph is captured after some ordinary steps, which have shown what the op does
+    if before is _UNREAD:  # a CUDA graph is captured after some ordinary steps, which have shown what the op does
         return op not in _NOISY
-    if noisy := before != _generator_state(op, x):
+    if noisy := before != devices.generator_position(x):
         _NOISY.add(op)
     return not noisy
 

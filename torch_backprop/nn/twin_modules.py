@@ -10,12 +10,11 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from torch_backprop.core import private, routing
-from torch_backprop.core.state import EVERYTHING
+from torch_backprop.core.state import Scope
 from torch_backprop.core.twins import MODULES, TWINS
 from torch_backprop.nn import functional as F
 
-"""PyTorch's modules, each mapped to ours."""
-
+_AT_ANY_SIZE = Scope(small=True)
 _WITH_FAST_PATH = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 
 
@@ -42,7 +41,7 @@ def _routed(stock: type[nn.Module]) -> Callable[..., Any]:
         if torch.compiler.is_dynamo_compiling():
             with _WhileCompiling():
                 return stock.forward(self, *args, **kwargs)
-        return routing.enter(EVERYTHING, stock.forward, (self, *args), kwargs)
+        return routing.enter(_AT_ANY_SIZE, stock.forward, (self, *args), kwargs)
 
     return forward
 

@@ -1,15 +1,16 @@
 """Replaying several cheap ops as one kernel, such as a norm, a residual sum and the activation after them.
 
-Each op's `forward` runs on placeholders, while its pointwise formulas are noted and not run.
+Each op's `forward` runs on placeholders, while its pointwise formulas are noted and not run. That is done once for
+each signature.
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torch_backprop.core import Function, Positions, formula, pointwise
+from torch_backprop.core import Function, Positions, formula, pointwise, private
 from torch_backprop.core.function import run_forward
 from torch_backprop.core.interrupts import with_attribute
 from torch_backprop.core.layout import Layout
@@ -18,10 +19,13 @@ from torch_backprop.kernels import edits, failures, stand_ins
 from torch_backprop.kernels.triton import codegen
 from torch_backprop.kernels.triton.codegen import FLAT, Chain, Step
 from torch_backprop.kernels.triton.launch import DTYPES
+from torch_backprop.kernels.triton.pointwise import Plan as Launch
 from torch_backprop.kernels.triton.pointwise import operand_of, plan_for
 from torch_backprop.layers import arithmetic
-from torch_backprop.memory.ledger import Recipe
+from torch_backprop.memory.ledger import Recipe, View
 from torch_backprop.memory.recipes import Plan
+
+_SIGNATURES = 4096  # that are remembered
 
 _unchainable: set[type[Function]] = set()  # found to do more than call pointwise formulas
 
@@ -39,7 +43,7 @@ _AS_POINTWISE = {arithmetic.scaled_sum: add, arithmetic.elementwise_product: mul
 
 @functools.cache
 def _is_as_tested(reach: edits.Reach) -> bool:
-    return not reach.edited()
+    return not reach.edited
 
 
 @functools.cache
@@ -60,11 +64,47 @@ class _NotPointwise(Exception):
     pass
 
 
+class _Leaf(NamedTuple):
+    slot: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+
+class _Call(NamedTuple):
+    """The signature of a replay. Its arguments are other calls, leaves and options."""
+
+    op: type[Function]
+    view: View
+    dtype: torch.dtype
+    args: tuple[Any, ...]
+
+
+def _signature(plan: Plan, leaves: list[Tensor]) -> _Call:
+    """Whatever cannot join the chain is replayed now. The tensors are added to the list."""
+    recipe: Any = plan.source
+    args = list(recipe.args)
+    for slot, arg in enumerate(args):
+        if type(arg) is Plan:
+            inner = arg.source
+            joins = type(inner) is Recipe and arg.view == inner.view and arg.view[0] == recipe.view[0]
+            args[slot] = arg = _signature(arg, leaves) if joins and is_chainable(inner.op) else arg.run()
+        if isinstance(arg, Tensor):
+            args[slot] = _Leaf(len(leaves), arg.shape, arg.stride(), arg.dtype, arg.device)
+            leaves.append(arg)
+        elif type(arg) is list:
+            args[slot] = tuple(arg)
+    return _Call(recipe.op, recipe.view, plan.dtype, tuple(args))
+
+
 class _Recorder:
     """Until the operands have all been seen, the results have negative places."""
 
-    def __init__(self, layout: Layout, device: torch.device) -> None:
-        self.layout, self.device = layout, device
+    def __init__(self, layout: Layout, leaves: list[Tensor]) -> None:
+        self.layout, self.device = layout, max(leaves, key=Tensor.get_device).device
+        self.leaves = [each.detach() for each in leaves]  # so that each is its own views' base
+        self.reaches: list[edits.Reach] = []
         self.operands: list[Any] = []
         self.kinds: list[tuple[str, Any]] = []
         self.steps: list[Step] = []
@@ -109,31 +149,36 @@ class _Recorder:
         self.operands.append(arg)
         return len(self.operands) - 1
 
-    def takes(self, plan: Plan) -> bool:
-        recipe = plan.source
-        return isinstance(recipe, Recipe) and recipe.view[0] == self.layout.shape and is_chainable(recipe.op)
-
-    def record(self, plan: Plan) -> Tensor:
-        """A placeholder for the plan's whole result."""
-        recipe: Any = plan.source
+    def record(self, call: _Call) -> Tensor:
+        """A placeholder for the call's result."""
         args = [
-            arg
-            if type(arg) is not Plan
-            else self.record(arg)
-            if arg.is_whole_temporary() and self.takes(arg)
-            else arg.run()
-            for arg in recipe.args
+            self.record(arg) if type(arg) is _Call else self.leaves[arg.slot] if type(arg) is _Leaf else arg
+            for arg in call.args
         ]
+        self.reaches.append(edits.reach(call.op.promised_forward, tuple(args)))
         try:
-            y, _ = with_attribute(state, "chain", self, run_forward, recipe.op.promised_forward, args)
+            y, _ = with_attribute(state, "chain", self, run_forward, call.op.promised_forward, args)
             if id(y) not in self.results:
                 raise _NotPointwise
         except _NotPointwise:
-            _unchainable.add(recipe.op)
+            _unchainable.add(call.op)
             raise
-        if y.dtype is not plan.dtype:
+        if y.dtype is not call.dtype:
             raise failures.Unsuitable
-        return self._placeholder(self.results[id(y)][0], *recipe.view[:2], y.dtype)
+        return self._placeholder(self.results[id(y)][0], *call.view[:2], y.dtype)
+
+    def origins(self) -> list[Any]:
+        """For each operand: its number, or the leaf that it is a view of, or None if it was computed."""
+        slots = {id(leaf): slot for slot, leaf in enumerate(self.leaves)}
+
+        def origin(operand: Any) -> Any:
+            if not isinstance(operand, Tensor):
+                return 0 if type(operand) is Positions else operand
+            slot = slots.get(id(operand), slots.get(id(private.base(operand))))
+            is_view = slot is not None and operand.data_ptr() == self.leaves[slot].data_ptr()
+            return _Leaf(slot, operand.shape, (), operand.dtype, operand.device) if is_view else None
+
+        return list(map(origin, self.operands))
 
     def chain(self) -> Chain:
         def final(step: Step) -> Step:
@@ -142,16 +187,41 @@ class _Recorder:
         return Chain(tuple(self.kinds), tuple(map(final, self.steps)))
 
 
-def run(plan: Plan) -> Any:
-    recipe: Any = plan.source
-    device = next(plan.tensors()).device
-    recorder = _Recorder(Layout(*recipe.view[:2]), device)
-    if not recorder.takes(plan):
+class _Known(NamedTuple):
+    launch: Launch
+    origins: list[Any]
+    result: int
+    reaches: list[edits.Reach]
+
+
+_known: dict[_Call, _Known] = {}
+
+
+def _run(call: _Call, leaves: list[Tensor]) -> Any:
+    known = _known.get(call)
+    if known is not None and all(map(edits.Reach.is_current, known.reaches)):
+        return known.launch([leaves[each.slot] if type(each) is _Leaf else each for each in known.origins])[
+            known.result
+        ]
+    recorder = _Recorder(Layout(*call.view[:2]), leaves)
+    place = recorder.results[id(recorder.record(call))][0]
+    like = torch.empty(0, dtype=call.dtype, device=recorder.device)
+    launch = plan_for(recorder.chain(), recorder.layout, recorder.operands, like)
+    if (result := len(launch.masks) - recorder.count - 1 - place) < 0:
         return NotImplemented
+    if not (launch.copies or None in (origins := recorder.origins())):
+        if len(_known) >= _SIGNATURES:
+            _known.clear()
+        _known[call] = _Known(launch, origins, result, list(dict.fromkeys(recorder.reaches)))
+    return launch(recorder.operands)[result]
+
+
+def run(plan: Plan) -> Any:
+    if not (type(plan.source) is Recipe and is_chainable(plan.source.op)):
+        return NotImplemented
+    call = _signature(plan, leaves := list[Tensor]())
     try:
-        place = recorder.results[id(recorder.record(plan))][0]
-        like = torch.empty(0, dtype=plan.dtype, device=device)
-        results = plan_for(recorder.chain(), recorder.layout, recorder.operands, like)(recorder.operands)
+        return _run(call, leaves)
     except (_NotPointwise, failures.Unsuitable, failures.Postponed):
         return NotImplemented
     except torch.OutOfMemoryError:
@@ -159,8 +229,6 @@ def run(plan: Plan) -> Any:
     except Exception as error:
         failures.report(error, "a replay")
         return NotImplemented
-    at = len(results) - recorder.count - 1 - place
-    return results[at] if at >= 0 else NotImplemented
 
 
 stand_ins.chainers["cuda"] = stand_ins.Chainer(is_chainable, run)

@@ -29,14 +29,23 @@ class Kernel:
         parameters = inspect.signature(function).parameters
         loose = [name for name in parameters if name not in streamed and not name.isupper()]
         self.jit, self.warps = triton.jit(function, do_not_specialize=loose), warps
+        self._constants = [name for name in parameters if name.isupper()]
+        given = [each for name, each in parameters.items() if not name.isupper()]
+        self._pointers = [slot for slot, each in enumerate(given) if each.annotation not in (int, float)]
+        self._compiled: dict[tuple[Any, ...], Any] = {}
 
     def __call__(self, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
-        first = args[0]
-        if first.is_cuda and first.device.index != torch.cuda.current_device():
-            with torch.cuda.device(first.device):
-                self.jit[grid](*args, num_warps=self.warps, **constants)
+        """Triton's own search for the compiled kernel takes longer than the launch, so it is made only once."""
+        index = args[0].get_device()
+        if index >= 0 and index != torch.cuda.current_device():
+            with torch.cuda.device(index):
+                return self(grid, *args, **constants)
+        values, tensors = [constants[name] for name in self._constants], [args[slot] for slot in self._pointers]
+        key = index, *values, *[None if x is None else (x.dtype, x.data_ptr() % 16 == 0) for x in tensors]
+        if (compiled := self._compiled.get(key)) is None:  # as it always is in the interpreter
+            self._compiled[key] = self.jit[grid](*args, num_warps=self.warps, **constants)
         else:
-            self.jit[grid](*args, num_warps=self.warps, **constants)
+            compiled[(*grid, 1, 1)[:3]](*args, *values)
 
 
 def kernel(streamed: str, warps: int = 4) -> Callable[[Callable[..., None]], Kernel]:

@@ -17,7 +17,7 @@ from torch_backprop.kernels.broadcasting import Operand, arrange
 from torch_backprop.kernels.failures import Unsuitable
 from torch_backprop.kernels.triton import codegen, trials
 from torch_backprop.kernels.triton.codegen import BITS, FLAT, FLOAT, INTEGER, POSITIONS, SINGLE, STRIDED, Chain, Step
-from torch_backprop.kernels.triton.launch import DTYPES, MOST, blocks, conforming
+from torch_backprop.kernels.triton.launch import DTYPES, MOST, Kernel, blocks, conforming
 from torch_backprop.layers import arithmetic
 from torch_backprop.memory.packing import Packed, pack, padded_count, unpack
 
@@ -48,6 +48,8 @@ class Plan(NamedTuple):
     device: torch.device
     copies: dict[int, Layout]  # the operands that must first be rearranged
     numbers: list[int]
+    kernel: Kernel
+    masks: tuple[bool, ...]  # which results are masks
 
     def __call__(self, operands: Sequence[Any], out: Tensor | None = None) -> list[Any]:
         layout, given = self.layout, []
@@ -58,7 +60,7 @@ class Plan(NamedTuple):
                 given.append(
                     arg.packed if kind == BITS else conforming(arg, self.copies[slot]) if slot in self.copies else arg
                 )
-        masks, count, results = codegen.result_masks(self.chain), self.numbers[0], list[Tensor]()
+        masks, count, results = self.masks, self.numbers[0], list[Tensor]()
         for is_mask in masks:
             if is_mask:
                 results.append(torch.empty(padded_count(count) // 8, dtype=torch.uint8, device=self.device))
@@ -67,7 +69,7 @@ class Plan(NamedTuple):
             else:
                 torch.autograd.graph.increment_version(out)
                 results.append(out)
-        codegen.kernel_for(self.chain)((blocks(count, codegen.BLOCK),), *results, *given, *self.numbers)
+        self.kernel((blocks(count, codegen.BLOCK),), *results, *given, *self.numbers)
         return [
             Packed(each, 1, layout, torch.bool) if is_mask else each
             for each, is_mask in zip(results, masks, strict=True)
@@ -84,7 +86,7 @@ def _arranged(chain: Chain, layout: Layout, operands: Sequence[Any], device: tor
         numbers += [*codegen.divisor_words(arrangement.sizes[2]), *codegen.divisor_words(arrangement.sizes[1])]
         numbers += [int(step) for each in accesses for step in each[:3]]
     copies = {slot: each.copy for slot, each in zip(slots, accesses, strict=True) if each.copy}
-    return Plan(chain, layout, device, copies, numbers)
+    return Plan(chain, layout, device, copies, numbers, codegen.kernel_for(chain), codegen.result_masks(chain))
 
 
 def _comparison(chain: Chain, given: Sequence[Any], like: Tensor) -> Iterator[tuple[Any, Any]]:
@@ -142,10 +144,10 @@ def plan(target: pointwise, reduction: Reduction | None, *args: Any) -> Any:
     operands = tuple(operand_of(arg, layout, like.device, type(args[0]) is Positions) for arg in args)
     dtype = like.dtype if reduction is None else torch.float32
     chain = Chain(operands, (Step(edits.reach(target), target.function, tuple(range(len(args))), dtype),))
-    found, starts_with_mask = plan_for(chain, layout, args, like), codegen.result_masks(chain)[0]
+    found = plan_for(chain, layout, args, like)
 
     def run(target: pointwise, reduction: Reduction | None, *args: Any, out: Tensor | None = None) -> Any:
-        if out is not None and (starts_with_mask or not (layout.matches(out) and out.dtype is dtype)):
+        if out is not None and (found.masks[0] or not (layout.matches(out) and out.dtype is dtype)):
             return NotImplemented
         results = [summed(each, reduction) for each in found(args, out)]
         return results[0] if len(results) == 1 else tuple(results)
