@@ -237,7 +237,7 @@ def _check_replay_is_exact(program, ours):
 def compare(program):
     """Raises `Difference`. Returns our run, or None if stock PyTorch refuses the program."""
     small = 300_000 if len(program.forward) % 3 == 0 else 0  # on an accelerator, PyTorch then gets about half the calls
-    with warnings.catch_warnings(), mock.patch.object(devices, "small_bytes", lambda _: small):
+    with warnings.catch_warnings(), mock.patch.object(devices, "small_bytes", return_value=small):
         warnings.simplefilter("ignore")
         warnings.filterwarnings("error", ".*runs as written")
         if program.device != "cpu" and execute(program._replace(device="cpu"), "stock").failure:
