@@ -20,6 +20,7 @@ _HAD_TWINS = {
     "resampling shape sigmoids softmax steps transformer transposed_convolution",
     "losses": "binary classification divergence likelihood linear_cross_entropy margin regression similarity",
 }
+_HAVE_OPS = tuple([f"{__package__}.{folder}." for folder in _HAD_TWINS])
 _RENAMED = {
     "conversion.classes": "moved",
     **{f"training.{name}": f"training.optimization.{name}" for name in ("learning", "muon", "recipes")},
@@ -33,7 +34,7 @@ def rebuild(stock: type[Module], *args: Any) -> Module:
 
 
 def _ops(base: type[Function] = Function) -> dict[str, Any]:
-    children = [op for op in base.__subclasses__() if op.wraps is None and op.__module__.startswith(__package__)]
+    children = [op for op in base.__subclasses__() if op.wraps is None and op.__module__.startswith(_HAVE_OPS)]
     return {name: op for child in children for name, op in _ops(child).items()} | {base.__name__: base}
 
 

@@ -78,7 +78,7 @@ class Reach:
     @functools.cached_property
     def outside_names(self) -> set[str]:
         """The attributes and built-ins that it mentions, such as `mean` in `x.mean()`."""
-        return self._names.difference(self._keys, _PASSES)
+        return self._names.difference(self._keys, _PASSES, _BY_VERSION)
 
     def digests(self) -> dict[str, str]:
         texts = {where: f"{where} {_describe(value)}" for where, value in self.parts.items()}
