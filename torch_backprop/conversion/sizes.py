@@ -31,7 +31,8 @@ def _is_unedited(twin: Any) -> bool:
 
 
 def is_left_to_stock(twin: Callable[..., Any], args: Sequence[Any]) -> bool:
-    first, parts = args[0] if args else None, 1
+    first: Any = args[0] if args else None
+    parts = 1
     if type(first) in (list, tuple) and first:  # they are joined
         first, parts = first[0], len(first)
     if type(first) not in (Tensor, Parameter) or not paths.is_small(first, parts):

@@ -117,8 +117,8 @@ def recording_a_graph() -> bool:
 
 
 def exporting() -> bool:
-    """Some versions of `is_exporting` say so under torch.compile too."""
-    return torch.compiler._is_exporting_flag
+    """In the versions that have this flag, `is_exporting` may say so under torch.compile too."""
+    return getattr(torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting())
 
 
 jit_tracing: Callable[[], bool] = _C._is_tracing

@@ -132,4 +132,4 @@ def test_a_formula_that_does_not_compile_runs_as_written(monkeypatch):
         warnings.simplefilter("always")
         assert torch.equal(odd(x), x.digamma())
         assert torch.equal(odd(x), x.digamma())
-    assert ["does not compile" in str(each.message) for each in caught] == [True]
+    assert ["its kernel failed" in str(each.message) for each in caught] == [True]

@@ -142,7 +142,7 @@ def _suits(weight: Tensor, projection: Tensor | None, direction: Direction) -> b
     def prepare() -> calibration.Contenders:
         width, state = cell.input_parts * hidden, [choosing.noise(batch, hidden)] * cell.state_parts
         from_x, weight = choosing.noise(steps * batch, width), choosing.noise(width, hidden) / hidden
-        given = from_x, weight, None, None, Direction(cell, (batch,) * steps, False), *state
+        given: Any = from_x, weight, None, None, Direction(cell, (batch,) * steps, False), *state
         return lambda: _forward(*given), lambda: formulas.sequence_forward.function(*given)
 
     name = f"{cell.__name__} kernel {batch} {hidden}"

@@ -38,7 +38,7 @@ def multiply(a: Any, b: Any) -> Any:
     return a * b
 
 
-_AS_POINTWISE = {arithmetic.scaled_sum: add, arithmetic.elementwise_product: multiply}
+_AS_POINTWISE: dict[Any, Any] = {arithmetic.scaled_sum: add, arithmetic.elementwise_product: multiply}
 
 
 @functools.cache
@@ -87,7 +87,7 @@ def _signature(plan: Plan, leaves: list[Tensor]) -> _Call:
     args = list(recipe.args)
     for slot, arg in enumerate(args):
         if type(arg) is Plan:
-            inner = arg.source
+            inner: Any = arg.source
             joins = type(inner) is Recipe and arg.view == inner.view and arg.view[0] == recipe.view[0]
             args[slot] = arg = _signature(arg, leaves) if joins and is_chainable(inner.op) else arg.run()
         if isinstance(arg, Tensor):
@@ -165,7 +165,7 @@ class _Recorder:
             raise
         if y.dtype is not call.dtype:
             raise failures.Unsuitable
-        return self._placeholder(self.results[id(y)][0], *call.view[:2], y.dtype)
+        return self._placeholder(self.results[id(y)][0], call.view[0], call.view[1], y.dtype)
 
     def origins(self) -> list[Any]:
         """For each operand: its number, or the leaf that it is a view of, or None if it was computed."""
@@ -175,8 +175,9 @@ class _Recorder:
             if not isinstance(operand, Tensor):
                 return 0 if type(operand) is Positions else operand
             slot = slots.get(id(operand), slots.get(id(private.base(operand))))
-            is_view = slot is not None and operand.data_ptr() == self.leaves[slot].data_ptr()
-            return _Leaf(slot, operand.shape, (), operand.dtype, operand.device) if is_view else None
+            if slot is None or operand.data_ptr() != self.leaves[slot].data_ptr():
+                return None
+            return _Leaf(slot, operand.shape, (), operand.dtype, operand.device)
 
         return list(map(origin, self.operands))
 

@@ -52,7 +52,7 @@ class Plan(NamedTuple):
     masks: tuple[bool, ...]  # which results are masks
 
     def __call__(self, operands: Sequence[Any], out: Tensor | None = None) -> list[Any]:
-        layout, given = self.layout, []
+        layout, given = self.layout, list[Any]()
         for slot, ((kind, _), arg) in enumerate(zip(self.chain.operands, operands, strict=True)):
             if kind in (FLOAT, INTEGER):
                 given.append(float(arg) if kind == FLOAT else codegen.signed(arg))
@@ -106,7 +106,8 @@ def _comparison(chain: Chain, given: Sequence[Any], like: Tensor) -> Iterator[tu
 
     operands = [example(slot, *each) for slot, each in enumerate(chain.operands)]
     got = _arranged(chain, layout, operands, like.device)(operands)
-    values, want = [Positions(each.like.float()) if type(each) is Positions else unpack(each) for each in operands], []
+    values: list[Any] = [Positions(x.like.float()) if type(x) is Positions else unpack(x) for x in operands]
+    want = []
     for step in chain.steps:
         args = [values[place] for place in step.arguments]
         args = [each.float().expand(layout.shape) if getattr(each, "dtype", None) in DTYPES else each for each in args]

@@ -123,5 +123,5 @@ def _plan(target: Any, logarithm: bool, *args: Any) -> Callable[..., Tensor]:
 
 
 for _target in (formulas.softmax, formulas.softmax_backward, formulas.log_softmax, formulas.log_softmax_backward):
-    _planner = Planner(functools.partial(_plan, _target, _target.__name__.startswith("log")))
+    _planner = Planner(functools.partial(_plan, _target, _target.function.__name__.startswith("log")))
     implements(_target, device="cuda", dtypes=DTYPES, least=1 << 13)(_planner)

@@ -98,7 +98,7 @@ class ThroughGraph(Function):
     """Takes tensors, and then a `Call`. Saves them, and what PyTorch's op saves."""
 
     @staticmethod
-    def kept_by_stock(*args: Any) -> tuple[Kept, ...]:  # type: ignore[override]
+    def kept_by_stock(*args: Any) -> tuple[Kept, ...]:
         return args[-1].kept
 
     @staticmethod

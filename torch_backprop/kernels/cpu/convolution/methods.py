@@ -92,11 +92,12 @@ def _if_faster(name: str, kind: Kind | None, form: torch.memory_format, *args: A
     def prepare() -> calibration.Contenders:
         assert kind is not None
         x, weight, dy, geometry = kind.example()
-        given, library = {
+        calls: dict[str, Any] = {
             "convolve": ((x, weight, None, geometry), formulas.convolve.function),
             "convolve_transposed": ((dy, weight, None, x.shape, geometry), formulas.convolve_transposed.function),
             "weight_gradient": ((dy, x, weight.shape, geometry), vendor_weight_gradient),
-        }[name]
+        }
+        given, library = calls[name]
         ours = Recorder(functools.partial(_run, name, kind.method, kind.form), ())
         return lambda: ours(*given), lambda: library(*given)
 
