@@ -7,6 +7,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.jit._script import script  # no longer public, but PyTorch's own tools call them, as `add_graph` does
+from torch.jit._serialization import load, save
+from torch.jit._trace import trace
 
 import torch_backprop as tb
 from tests.cases import CASES
@@ -34,9 +37,9 @@ def onnx(model, x):
     return [node.op_type for node in torch.onnx.export(model, (x,), verbose=False).model_proto.graph.node]
 
 
-def script(traced, x):
-    torch.jit.save(traced, stream := io.BytesIO())
-    loaded = torch.jit.load(io.BytesIO(stream.getvalue()))
+def reloaded(traced, x):
+    save(traced, stream := io.BytesIO())
+    loaded = load(io.BytesIO(stream.getvalue()))
     return [node.kind() for node in traced.inlined_graph.nodes()], loaded(x).tolist()
 
 
@@ -55,8 +58,8 @@ GRAPHS = {
     "strict export": strict_export,
     "onnx": onnx,
     "fx": lambda model, _: nodes(torch.fx.symbolic_trace(model).graph),
-    "trace": lambda model, x: script(torch.jit.trace(model, x, check_trace=False), x),
-    "script": lambda model, x: script(torch.jit.script(model), x),
+    "trace": lambda model, x: reloaded(trace(model, x, check_trace=False), x),
+    "script": lambda model, x: reloaded(script(model), x),
 }
 
 
@@ -88,20 +91,20 @@ LAYERS = {type(case.module(True)): case for case in CASES if type(case.module(Tr
 def test_every_layer_is_scripted_if_pytorchs_is(case):
     stock, inputs = case.module(False).eval(), case.inputs()
     try:
-        want = list(tensors_in(torch.jit.script(stock)(*copy.deepcopy(inputs))))
+        want = list(tensors_in(script(stock)(*copy.deepcopy(inputs))))
     except Exception:
         pytest.skip("PyTorch cannot script it")
     for model in (tb.convert(stock), case.module(True).eval()):
-        assert_all_near(list(tensors_in(torch.jit.script(model)(*copy.deepcopy(inputs)))), want)
+        assert_all_near(list(tensors_in(script(model)(*copy.deepcopy(inputs)))), want)
 
 
 def test_a_trace_passes_its_own_check():
-    torch.jit.trace(tb.convert(Net(nn).features.train()[::2]), torch.ones(2, 3, 128, 128))
+    trace(tb.convert(Net(nn).features.train()[::2]), torch.ones(2, 3, 128, 128))
 
 
 def test_what_cannot_be_traced_says_to_revert():
     with pytest.raises(TypeError, match="revert"):
-        torch.jit.script(tb.nn.Add())
+        script(tb.nn.Add())
     model = nn.Sequential(tb.nn.ReLU())
     model[0].register_forward_hook(lambda _, __, y: y + 1)
     with pytest.raises(TypeError, match="revert"):

@@ -16,7 +16,7 @@ def test_every_route_has_a_strategy():
     assert [each for each in SPELLINGS if family(each) not in STRATEGIES] == []
 
 
-@pytest.mark.parametrize(("number", "policy"), enumerate(["auto", "auto", "aten"]))
+@pytest.mark.parametrize(("number", "policy"), [(0, "auto"), (1, "auto"), (2, "aten")])
 def test_programs_give_stocks_results(number, policy, monkeypatch):
     monkeypatch.setenv("TORCH_BACKPROP_KERNELS", policy)
     runs = []

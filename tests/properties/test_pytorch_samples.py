@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.usefixtures("always"), pytest.mark.filterwarnings("ign
 NAMES = {ours.__name__ for ours in TWINS.values()} | {"mul", "upsample_nearest", "upsample_bilinear"}
 OPS = [op for op in op_db if op.name.removeprefix("nn.functional.") in NAMES]
 MODULES = [info for info in module_db if info.module_cls in TWIN_CLASSES]
-LEFT_TO_PYTORCH = {"interpolate.bicubic", "interpolate.lanczos", "Flatten", "flatten"}
+LEFT_TO_PYTORCH = {"interpolate.bicubic", "interpolate.lanczos", "interpolate.inter-area", "Flatten", "flatten"}
 DTYPES = pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 
 

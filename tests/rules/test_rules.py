@@ -349,8 +349,8 @@ TRACERS = {
     "fullgraph": lambda m, x: torch.compile(m, backend="aot_eager", fullgraph=True)(x),
     "export": lambda m, x: torch.export.export(m, (x,)),
     "make_fx": lambda m, x: make_fx(m)(x),
-    "jit.trace": lambda m, x: torch.jit.trace(m, x),
-    "jit.script": lambda m, x: torch.jit.script(m),
+    "jit.trace": lambda m, x: torch.jit._trace.trace(m, x),
+    "jit.script": lambda m, x: torch.jit._script.script(m),
 }
 
 

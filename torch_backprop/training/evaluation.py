@@ -40,7 +40,7 @@ class Evaluation(NamedTuple):
             truth = self.labels.numpy() == label
             # The recall of "any other class" is the specificity.
             (_, precision), (specificity, recall), _, (others, images) = metrics.precision_recall_fscore_support(
-                truth, predicted == label, labels=[False, True], zero_division=np.nan
+                truth, predicted == label, labels=[False, True], average=None, zero_division=np.nan
             )
             auc = metrics.roc_auc_score(truth, probabilities[:, label]) if images and others else np.nan
             found = {"precision": precision, "recall": recall, "specificity": specificity, "auc": auc}

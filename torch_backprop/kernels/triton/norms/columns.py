@@ -59,7 +59,7 @@ def columns_forward(
         tl.store(mine + 2 * width, squares, real)
     else:
         rstd = tl.rsqrt(squares / rows + eps)
-        reports = real & (tl.program_id(1) == 0)
+        reports = column < tl.where(tl.program_id(1) == 0, width, 0)
         tl.store(means + column, mean, reports)
         tl.store(rstds + column, rstd, reports)
         if running_mean is not None:
@@ -120,8 +120,9 @@ def columns_backward(
         tl.store(partial + tl.program_id(1) * 2 * width + column, sum_dy_z, real)
         tl.store(partial + (tl.program_id(1) * 2 + 1) * width + column, sum_dy, real)
     else:
-        tl.store(dweight + column, sum_dy_z, real & (tl.program_id(1) == 0))
-        tl.store(dbias + column, sum_dy, real & (tl.program_id(1) == 0))
+        if tl.program_id(1) == 0:
+            tl.store(dweight + column, sum_dy_z, real)
+            tl.store(dbias + column, sum_dy, real)
         scale = affine(rstd, weight, None, column, real)
         mean_dy = sum_dy / rows
         mean_dy_z = sum_dy_z / rows

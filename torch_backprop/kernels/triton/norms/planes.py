@@ -69,12 +69,14 @@ def planes_forward(
         if running_mean is not None:
             move_average(running_mean + origin, mean, momentum, first == 0)
             move_average(running_variance + origin, squares / (count - 1), momentum, first == 0)
+        places = tl.where(channel_step == 0, 1, planes)
+        for top in range(first, places, step):
+            place = top + tl.arange(0, ROWS)
+            tl.store(means + origin + place * channel_step, mean, place < places)
+            tl.store(rstds + origin + place * channel_step, rstd, place < places)
         for top in range(first, planes, step):
             plane = top + tl.arange(0, ROWS)[:, None]
             statistic = origin + plane * channel_step
-            reports = (plane < planes) & ((plane == 0) | (channel_step != 0))
-            tl.store(means + statistic, mean, reports)
-            tl.store(rstds + statistic, rstd, reports)
             for left in range(0, pixels, COLUMNS):
                 pixel = left + tl.arange(0, COLUMNS)[None, :]
                 inside = (plane < planes) & (pixel < pixels)
