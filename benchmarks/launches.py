@@ -29,7 +29,7 @@ from torch_backprop.core.layout import extent
 PATHS = {"PyTorch's ops": "aten", "Triton": "fused"}
 
 _FREE = ("empty", "new_empty", "_unsafe_view", "lift_fresh", "set_", "is_same_size", "_has_compatible")
-_PRODUCTS = ("mm", "addmm", "bmm", "convolution", "_scaled_dot_product")
+_PRODUCTS = ("mm", "addmm", "bmm", "convolution", "_scaled_dot_product", "mkldnn_rnn")
 
 
 def _bytes(*values: Any) -> int:
