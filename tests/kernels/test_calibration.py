@@ -81,7 +81,7 @@ LAYERS = {
     "matmul": (lambda: nn.Linear(256, 256), (256, 256)),
     "convolution.im2col": (lambda: nn.Conv2d(32, 32, 1), (4, 32, 12, 12)),
     "convolution.winograd": (lambda: nn.Conv2d(32, 32, 3, padding=1), (4, 32, 12, 12)),
-    "convolution.depthwise": (lambda: nn.Conv2d(32, 32, 3, groups=32), (4, 32, 12, 12)),
+    "convolution.grouped": (lambda: nn.Conv2d(32, 32, 3, groups=32), (4, 32, 12, 12)),
     "attention": (lambda: attention(0.0), (2, 4, 64, 32)),
     "attention, with dropout": (lambda: attention(0.1), (2, 4, 64, 32)),
     "recurrent": (lambda: nn.LSTM(64, 64), (16, 8, 64)),

@@ -1,4 +1,4 @@
-"""The im2col, depthwise and 1x1 convolutions."""
+"""The im2col, grouped and 1x1 convolutions."""
 
 import pytest
 import torch
@@ -48,7 +48,7 @@ def test_im2col_and_depthwise_convolution(layer_and_input):
     if memory_format(x) == torch.contiguous_format:
         assert (
             sum(
-                name.startswith(("convolution.im2col", "convolution.depthwise", "convolution.winograd", "matmul.gemm"))
+                name.startswith(("convolution.im2col", "convolution.grouped", "convolution.winograd", "matmul.gemm"))
                 for name in names
             )
             == 3
@@ -85,5 +85,19 @@ def test_bfloat16_convolution_rounds_only_its_results(groups):
     )
     with launches() as names:
         got = run(tb.convert(layer), x, ours=True)
-    assert sum(name.startswith(("convolution.winograd.loops", "convolution.depthwise")) for name in names) == 3
+    assert sum(name.startswith(("convolution.winograd.loops", "convolution.grouped")) for name in names) == 3
     assert_all_near(got, run(tb.revert(layer).double(), x.double(), ours=False), 2**-8)
+
+
+@settings(max_examples=40)
+@given(st.sampled_from([4, 8]), st.integers(2, 5), st.integers(1, 3), st.integers(1, 2), formats, st.data())
+def test_narrow_groups_keep_to_themselves(width, groups, stride, dilation, form, data):
+    taps, padding, *size = (data.draw(st.integers(*each)) for each in ((1, 4), (0, 2), (7, 19), (7, 19)))
+    layer = torch.nn.Conv2d(width * groups, width * groups, (3, taps), stride, padding, dilation, groups)
+    x = torch.randn(3, width * groups, *size).to(memory_format=form)
+    with launches() as names:
+        got = run(tb.convert(layer), x.requires_grad_(), ours=True)
+    assert sum(name.startswith("convolution.grouped") for name in names) == 3
+    spoilt = layer(x.index_fill(1, torch.arange(width), torch.nan))
+    assert_all_near(got, run(tb.revert(layer).double(), x.double(), ours=False))
+    assert torch.equal(spoilt[:, width:], got[0][:, width:])

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch_backprop.core.layout import joint_format, memory_format
 from torch_backprop.kernels import WITH_BFLOAT16, calibration, implements
 from torch_backprop.kernels.aten.linear import vendor_weight_gradient
-from torch_backprop.kernels.cpu.convolution import depthwise, one_by_one
+from torch_backprop.kernels.cpu.convolution import grouped, one_by_one
 from torch_backprop.kernels.cpu.convolution.im2col import plan as im2col
 from torch_backprop.kernels.cpu.convolution.winograd import plan as winograd
 from torch_backprop.kernels.cpu.runtime import choosing
@@ -28,8 +28,8 @@ def _method(
 ) -> Any:
     """The one of ours that suits these shapes best."""
     (outputs, inputs), taps, half = weight_shape[:2], math.prod(weight_shape[2:]), x.dtype is torch.bfloat16
-    if geometry.groups > 1 and inputs == 1 and outputs == geometry.groups and len(weight_shape) <= 4:
-        return depthwise
+    if geometry.groups > 1 and inputs in grouped.WIDTHS and outputs == inputs * geometry.groups and x.dim() <= 4:
+        return grouped
     if winograd.suits(weight_shape, y_shape, geometry):
         return winograd
     is_linear = taps == max(*geometry.stride, geometry.groups) == 1 and not any(geometry.padding)
@@ -71,7 +71,8 @@ def _kind(x: Tensor, weight_shape: Sequence[int], y_shape: Sequence[int], geomet
         return None
     nearest, groups, stride = choosing.nearest, geometry.groups, choosing.nearest(max(geometry.stride), 1, 2)
     inputs, outputs = nearest(weight_shape[1], 3, 8, 32, 128), nearest(weight_shape[0] // groups, 8, 32, 128)
-    inputs, outputs, groups = (1, 1, 96) if method is depthwise else (inputs, outputs, nearest(groups, 1, 4))
+    narrow = weight_shape[1], weight_shape[1], 96 // weight_shape[1]
+    inputs, outputs, groups = narrow if method is grouped else (inputs, outputs, nearest(groups, 1, 4))
     taps = weight_shape[2] if method is winograd else nearest(math.prod(weight_shape[2:]) ** 0.5, 1, 3, 5, 7)
     form = form if form == torch.contiguous_format else torch.channels_last
     return Kind(
