@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch_backprop import moved, nn  # noqa: F401 (old pickles need the first)
 from torch_backprop.conversion import convert, revert
-from torch_backprop.kernels import aten  # noqa: F401 (it declares its stand-ins)
+from torch_backprop.kernels import aten, chains  # noqa: F401 (they plug themselves in)
 
 if TYPE_CHECKING:
     from torch_backprop import rules

@@ -20,6 +20,8 @@ from tests.helpers import Call, watch_backward
 from torch_backprop.core import devices
 from torch_backprop.core.state import state as thread_state
 from torch_backprop.inspection.isolation import tensors_in
+from torch_backprop.kernels import chains
+from torch_backprop.kernels.cpu.pointwise import composition
 from torch_backprop.memory import recipes
 
 # By norm. PyTorch's Hardsigmoid has a float32 constant, even in float64.
@@ -237,7 +239,12 @@ def _check_replay_is_exact(program, ours):
 def compare(program):
     """Raises `Difference`. Returns our run, or None if stock PyTorch refuses the program."""
     small = 300_000 if len(program.forward) % 3 == 0 else 0  # on an accelerator, PyTorch then gets about half the calls
-    with warnings.catch_warnings(), mock.patch.object(devices, "small_bytes", return_value=small):
+    chainer = composition.CHAINER._replace(patience=len(program.forward) % 4)  # at 0, a replay is one kernel at once
+    with (
+        warnings.catch_warnings(),
+        mock.patch.object(devices, "small_bytes", return_value=small),
+        mock.patch.dict(chains.chainers, cpu=chainer),
+    ):
         warnings.simplefilter("ignore")
         warnings.filterwarnings("error", ".*runs as written")
         if program.device != "cpu" and execute(program._replace(device="cpu"), "stock").failure:

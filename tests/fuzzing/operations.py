@@ -190,7 +190,7 @@ def convolution(b, spelling):
     dims, transposed = dims_of(spelling), "transpose" in spelling
     x = b.narrowed(b.ranked(dims + 2), 1, 64)
     inputs, taps = b[x].shape[1], b.one_of(3, 3, 1, 2, 4, 5) if dims < 3 else b.one_of(1, 2, 3)
-    groups = b.one_of(1, 1, 1, inputs, math.gcd(inputs, 2))
+    groups = b.one_of(1, 1, 1, inputs, math.gcd(inputs, 2), inputs // math.gcd(inputs, 8))
     outputs, stride, gap = (
         groups * b.one_of(inputs // groups, 1 if groups > 1 else 18),
         b.one_of(1, 1, 2),

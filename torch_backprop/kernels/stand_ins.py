@@ -14,7 +14,6 @@ from torch import Tensor
 from torch_backprop.core import Function, devices, extensions, paths, private
 from torch_backprop.core.state import state
 from torch_backprop.kernels import ACCELERATOR, BACK_ENDS, devices_for, edits, load
-from torch_backprop.memory.recipes import Plan
 
 K = TypeVar("K")
 
@@ -24,16 +23,6 @@ _declared: dict[str | None, dict[type[Function], Callable[..., Any]]] = collecti
 
 ROOTS: dict[type[Function], tuple[Any, ...]] = {}
 """For each op with a stand-in: the formulas that its twin calls beside it, and the classes of its options."""
-
-
-class Chainer(NamedTuple):
-    """What runs several steps of a replay as one kernel."""
-
-    takes: Callable[[type[Function]], bool]
-    run: Callable[[Plan], Any]
-
-
-chainers: dict[str | None, Chainer] = {}  # by device
 
 
 def stands_in(op: type[Function], device: str = ACCELERATOR, reaches: tuple[Any, ...] = ()) -> Callable[[K], K]:
@@ -95,19 +84,4 @@ def run(op: type[Function], own: Callable[..., Any], args: tuple[Any, ...], kwar
     return own(*args, **kwargs)
 
 
-def _chainer(x: Tensor) -> Chainer | None:
-    policy = paths.kernel_policy()
-    return None if policy == "never" else chainers.get(devices_for(devices.type_of(x), policy)[0])
-
-
-def is_chained(op: type[Function], y: Tensor) -> bool:
-    chainer = _chainer(y) if chainers else None
-    return chainer is not None and chainer.takes(op)
-
-
-def run_chain(plan: Plan) -> Any:
-    chainer = _chainer(next(plan.tensors())) if chainers and not private.watched() else None
-    return NotImplemented if chainer is None else chainer.run(plan)
-
-
-extensions.run_stand_in, extensions.run_chain, extensions.is_chained = run, run_chain, is_chained
+extensions.run_stand_in = run

@@ -144,7 +144,6 @@ class Scheme(NamedTuple):
         if parameter is None:
             return default
         is_last = len(self.shared) + parameter.dim() == x.dim() and x.dim() - 1 not in self.shared
-        parameter = parameter.to(at_least_float32(parameter))
         return parameter if is_last else parameter.reshape(self.parameter_shape(x))
 
     def parameter_shape(self, x: Tensor) -> tuple[int, ...]:

@@ -2,5 +2,5 @@
 
 # ruff: noqa: F401
 
-from torch_backprop.kernels.triton import chains, cross_entropy, masks, pointwise, pooling, softmax
+from torch_backprop.kernels.triton import cross_entropy, masks, pointwise, pooling, softmax
 from torch_backprop.kernels.triton.norms import plan

@@ -7,12 +7,13 @@ import functools
 import hashlib
 import linecache
 import textwrap
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton.language as tl
 
 from torch_backprop.core.variants import HALF, as_tuple
+from torch_backprop.kernels.chains import Chain
 from torch_backprop.kernels.triton import tracing
 from torch_backprop.kernels.triton.launch import Kernel
 from torch_backprop.kernels.triton.tracing import Value
@@ -23,20 +24,6 @@ BLOCK = 1024
 # element's position, or one of Python's numbers.
 FLAT, STRIDED, SINGLE, BITS, POSITIONS = "flat", "strided", "single", "bits", "positions"
 FLOAT, INTEGER = "float", "integer"
-
-
-class Step(NamedTuple):
-    """Its arguments are places in the list of the operands, followed by every earlier step's results."""
-
-    reach: Any  # another object once the formula has been edited
-    function: Any
-    arguments: tuple[int, ...]
-    dtype: torch.dtype  # that its numbers are rounded to
-
-
-class Chain(NamedTuple):
-    operands: tuple[tuple[str, Any], ...]  # each one's kind and dtype
-    steps: tuple[Step, ...]
 
 
 def value_kind(kind: str, dtype: Any) -> str:
@@ -79,7 +66,7 @@ def _read(name: str, kind: str, dtype: Any, lines: list[str], masked: bool) -> V
 
 def _body(chain: Chain, masked: bool) -> tuple[list[str], list[Value]]:
     lines = ["inside = at < count"]
-    values = [_read(f"x{slot}", *operand, lines, masked) for slot, operand in enumerate(chain.operands)]
+    values = [_read(f"x{slot}", kind, dtype, lines, masked) for slot, (kind, dtype) in enumerate(chain.operands)]
     results: list[Value] = []
     for step in chain.steps:
         results = list(as_tuple(tracing.trace(step.function, [values[place] for place in step.arguments])))

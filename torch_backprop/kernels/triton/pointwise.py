@@ -14,9 +14,10 @@ from torch_backprop.core.variants import as_tuple
 from torch_backprop.kernels import Planner, edits, implements
 from torch_backprop.kernels.aten.fused.activations import summed
 from torch_backprop.kernels.broadcasting import Operand, arrange
+from torch_backprop.kernels.chains import Chain, Chainer, Step, chainers
 from torch_backprop.kernels.failures import Unsuitable
 from torch_backprop.kernels.triton import codegen, trials
-from torch_backprop.kernels.triton.codegen import BITS, FLAT, FLOAT, INTEGER, POSITIONS, SINGLE, STRIDED, Chain, Step
+from torch_backprop.kernels.triton.codegen import BITS, FLAT, FLOAT, INTEGER, POSITIONS, SINGLE, STRIDED
 from torch_backprop.kernels.triton.launch import DTYPES, MOST, Kernel, blocks, conforming
 from torch_backprop.layers import arithmetic
 from torch_backprop.memory.packing import Packed, pack, padded_count, unpack
@@ -30,7 +31,7 @@ def operand_of(arg: Any, layout: Layout, device: torch.device, hashing: bool) ->
         return BITS, None
     if type(arg) is Positions and layout.matches(arg.like):
         return POSITIONS, None
-    if not (isinstance(arg, Tensor) and arg.device == device):
+    if not (isinstance(arg, Tensor) and (arg.device == device or arg.is_meta)):
         raise Unsuitable
     if not (arg.dtype in DTYPES or arg.dtype is torch.bool or (hashing and arg.dtype is torch.int64)):
         raise Unsuitable
@@ -156,3 +157,12 @@ def plan(target: pointwise, reduction: Reduction | None, *args: Any) -> Any:
     if not any(type(arg) is Packed for arg in args):  # PyTorch's ops cannot read those
         trials.race(target, run, like, (target, reduction, *args))
     return run
+
+
+def _replay(chain: Chain, layout: Layout, operands: list[Any], like: Tensor, result: int) -> Any:
+    if (found := plan_for(chain, layout, operands, like)).copies:
+        raise Unsuitable
+    return lambda operands, out: found(operands, out)[result]
+
+
+chainers["cuda"] = Chainer(DTYPES, operand_of, codegen.result_masks, _replay)

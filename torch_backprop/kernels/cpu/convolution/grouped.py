@@ -174,7 +174,7 @@ def _kernels(width: int) -> tuple[Kernel, Kernel]:
             write_run(y, image, channel, 0, y.pixels, out, 0)
 
     def correlate(part: int, parts: int, x: Images, dy: Images, dweight: Images, walk: Walk, scratch: Any) -> None:
-        """`dweight` has an image for each thread. `totals` is (vectors of channels, terms, 16), and `own` one image's."""
+        """`dweight` has an image for each thread. `totals` is (vectors of channels, terms, 16)."""
         (panel, sources, targets, totals, gradients, own), terms = scratch, len(walk.offsets)
         clear(panel, walk.patch.height * walk.patch.width + 1)
         _list_pixels(walk, sources, targets)

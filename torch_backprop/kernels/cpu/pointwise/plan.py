@@ -58,7 +58,7 @@ class Plan(NamedTuple):
     dtype: torch.dtype  # of the first result
     adding: Launch | None  # adds up the threads' sums
 
-    def __call__(self, target: pointwise, reduction: Reduction | None, *given: Any, out: Tensor | None = None) -> Any:
+    def __call__(self, target: Any, reduction: Reduction | None, *given: Any, out: Tensor | None = None) -> Any:
         if out is not None and not (self.layout.matches(out) and out.dtype is self.dtype):
             return NotImplemented
         if type(given[0]) is Tensor and given[0].nbytes >= pool.SMALLEST_BYTES:
@@ -87,17 +87,23 @@ class Plan(NamedTuple):
 @Planner
 def plan(target: pointwise, reduction: Reduction | None, *args: Any) -> Plan:
     is_one_op = target is arithmetic.identity and args[0].numel() < 1 << 15  # as written it is a single sum
-    signatures = tuple(_signature(arg, hashing=type(args[0]) is Positions) for arg in args)
+    signatures: Any = tuple(signature_of(arg, hashing=type(args[0]) is Positions) for arg in args)
     if None in signatures or (reduction and not reduction.dims) or (is_one_op and not paths.forced()):
         raise Unsuitable
+    if signatures[0][3] not in WITH_BFLOAT16:
+        raise Unsuitable
     source = vectorize(target.function)
-    found = _plan(target.function, source, signatures, reduction, torch.get_num_threads(), paths.forced())
-    if found is None:
+    return plan_for(source, signatures, _leading_layout(signatures), result_dtypes(source, signatures), reduction)
+
+
+def plan_for(*description: Any) -> Plan:
+    """Takes what `_plan` does."""
+    if (found := _plan(*description, torch.get_num_threads(), paths.forced())) is None:
         raise Unsuitable
     return found
 
 
-def _signature(arg: Any, hashing: bool) -> Signature | None:
+def signature_of(arg: Any, hashing: bool) -> Signature | None:
     """A number is a float, as it is beside a float tensor in PyTorch. Only a hash takes integers, of 32 bits."""
     if hashing and (type(arg) is int or (isinstance(arg, Tensor) and arg.dtype is torch.int64 and not arg.dim())):
         return INTEGER, (), (), None
@@ -118,7 +124,8 @@ def _leading_layout(signatures: tuple[Signature, ...]) -> Layout:
     return dense_layout(shape, leader[2])
 
 
-def _result_dtypes(function: Callable[..., Any], signatures: tuple[Signature, ...]) -> tuple[torch.dtype, ...]:
+@functools.lru_cache(maxsize=4096)
+def result_dtypes(source: Vectorized, signatures: tuple[Signature, ...]) -> tuple[torch.dtype, ...]:
     """Which results are masks shows when the formula runs on one element."""
 
     def example(kind: str, _: Any, __: Any, dtype: Any) -> Any:
@@ -126,22 +133,24 @@ def _result_dtypes(function: Callable[..., Any], signatures: tuple[Signature, ..
             return 1.0 if kind == FLOAT else 1
         return torch.ones(1, dtype={BITS: torch.bool, POSITIONS: torch.int64}.get(kind, dtype), device="cpu")
 
-    results = as_tuple(function(*[example(*signature) for signature in signatures]))
+    results = as_tuple(source.formula(*[example(*signature) for signature in signatures]))
     return tuple(torch.bool if result.dtype is torch.bool else signatures[0][3] for result in results)
 
 
 @functools.cache
-def _kernel(source: Vectorized, name: str, loop: str, kinds: str) -> Kernel:
-    return Kernel(loops(source.function, kinds)[loop], f"{name}.{loop}", f"{kinds} {source.identity}")
+def _kernel(source: Vectorized, loop: str, kinds: str) -> Kernel:
+    return Kernel(loops(source.function, kinds)[loop], f"{source.name}.{loop}", f"{kinds} {source.identity}")
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan(function: Any, source: Vectorized, signatures: Any, reduction: Reduction | None, *split: Any) -> Plan | None:
+def _plan(
+    source: Vectorized, signatures: Any, layout: Layout, dtypes: Any, reduction: Reduction | None, *split: Any
+) -> Plan | None:
     """None if no kernel fits. Calls that differ only in their numbers share it. `split` is what `parts_for` reads."""
-    layout = result_layout = _leading_layout(signatures)
+    result_layout = layout
     tensors = [each for each in signatures if each[0] == MOVING]
     masks = [each for each in signatures if each[0] == BITS]
-    if signatures[0][3] not in WITH_BFLOAT16 or any((Layout(*each[1:3]), each[3]) != (layout, 1) for each in masks):
+    if any((Layout(*each[1:3]), each[3]) != (layout, 1) for each in masks):
         return None
     if reduction is not None:
         shape = tuple(1 if dim in reduction.dims else size for dim, size in enumerate(layout.shape))
@@ -149,7 +158,7 @@ def _plan(function: Any, source: Vectorized, signatures: Any, reduction: Reducti
     arrangement = arrange(layout, [*(Operand(tuple(each[1]), each[2]) for each in tensors), Operand(*result_layout)])
     if arrangement is None:
         return None
-    grid, dtypes = Grid(*arrangement.sizes), _result_dtypes(function, signatures)
+    grid = Grid(*arrangement.sizes)
     if (masks or torch.bool in dtypes) and grid.inner % LANES and grid.inner < layout.elements:
         return None  # a row would start in the middle of a word of bits
 
@@ -177,7 +186,7 @@ def _plan(function: Any, source: Vectorized, signatures: Any, reduction: Reducti
         kept = [dim for dim in range(len(layout.shape)) if keepdim or dim not in dims]
         total = *(tuple(each[dim] for dim in kept) for each in result_layout), torch.float32
         results = [((parts * row,), (1,), torch.float64), *[total] * count]
-    launch = _kernel(source, function.__name__, loop, kinds).prepare(parts, grid, tuple(operands), *outs)
+    launch = _kernel(source, loop, kinds).prepare(parts, grid, tuple(operands), *outs)
     masks_at = tuple(slot for slot, each in enumerate(dtypes) if each is torch.bool)
     allocators = tuple(allocation.allocator(*result) for result in results)
     readers = tuple(_WORD_OF[each[0]] for each in signatures)

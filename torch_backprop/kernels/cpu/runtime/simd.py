@@ -377,6 +377,26 @@ def splat(typer: Any, value: Any) -> Any:
 
 
 @intrinsic
+def as_float32(typer: Any, value: Any) -> Any:
+    """As if it were stored and loaded again: no multiplication before this is fused with an addition after it."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector = converted(context, builder, args[0], value, FLOATS)
+        return call_llvm(builder, f"arithmetic.fence.{_mangled(vector.type)}", vector.type, [vector])
+
+    return FLOATS(value), generate
+
+
+@intrinsic
+def as_bfloat16(typer: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        bits = _bfloat16_bits(builder, converted(context, builder, args[0], value, FLOATS))
+        return builder.bitcast(builder.shl(bits, _constant(16)), _LLVM[FLOATS])
+
+    return FLOATS(value), generate
+
+
+@intrinsic
 def count_from(typer: Any, start: Any) -> Any:
     """The integers start, start + 1, ..., start + 15."""
 

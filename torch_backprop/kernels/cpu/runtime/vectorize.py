@@ -18,9 +18,10 @@ _NUMBERS = (bool, int, float)
 class Vectorized:
     """A formula in which `torch` means `vector_math`, along with every function and constant that it names."""
 
-    def __init__(self, formula: Callable[..., Any]) -> None:
+    def __init__(self, formula: Callable[..., Any], name: str = "") -> None:
         self._code: list[str] = []
-        self.function = self._translate(formula)
+        self.name = name or formula.__name__
+        self.formula, self.function = formula, self._translate(formula)
         self.identity = "\n".join(self._code)
 
     def _translate(self, function: Any) -> Any:
