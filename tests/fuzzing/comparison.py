@@ -238,7 +238,8 @@ def _check_replay_is_exact(program, ours):
 
 def compare(program):
     """Raises `Difference`. Returns our run, or None if stock PyTorch refuses the program."""
-    small = 300_000 if len(program.forward) % 3 == 0 else 0  # on an accelerator, PyTorch then gets about half the calls
+    # On an accelerator, PyTorch may get about half the calls. Its noise would not be the noise that we expect.
+    small = 300_000 if len(program.forward) % 3 == 0 and "seeded" not in "".join(program.forward) else 0
     chainer = composition.CHAINER._replace(patience=len(program.forward) % 4)  # at 0, a replay is one kernel at once
     with (
         warnings.catch_warnings(),

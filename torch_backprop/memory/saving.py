@@ -131,6 +131,8 @@ class Saved(ledger.Holder):
 
 
 def _checksum(tensor: Tensor) -> int:
+    if tensor.itemsize == 1:  # a mask
+        return int(tensor.count_nonzero())
     words = {2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize]
     return int(tensor.view(words).sum(dtype=words))
 

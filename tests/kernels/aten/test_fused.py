@@ -254,3 +254,10 @@ def test_autocast_gives_the_dtypes_that_it_gives_stock_on_that_device(case, kind
     for dtype in (torch.float32, torch.float16):
         want = dtypes(False, dtype)
         assert dtypes(True, dtype) == want
+
+
+def test_attention_with_a_mask_of_booleans_outside_a_converted_model():
+    q, k, v = (torch.randn(16, 128, 8, requires_grad=True) for _ in range(3))
+    mask, sides = torch.rand(128, 128) > 0.3, (tb.nn.functional, F)
+    got, want = (Call(lambda _, *args, side=side: side.scaled_dot_product_attention(*args)) for side in sides)
+    assert_all_near(run(got, q, k, v, mask, ours=True), run(want, q, k, v, mask, ours=False))
