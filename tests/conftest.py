@@ -55,6 +55,10 @@ def pytest_collection_finish():
     gc.set_threshold(50_000)
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report a leak
+
+
 @pytest.fixture(autouse=True)
 def _seeded_and_default(monkeypatch, pytestconfig):
     torch.manual_seed(0)

@@ -33,9 +33,9 @@ def replayed(middle, dtype=torch.float32, form=torch.contiguous_format):
         nn.init.normal_(parameter)
 
     def step():
-        node = model(x).grad_fn
+        y = model(x)
         with launches() as names:
-            again = node.saved_tensors[0]
+            again = y.grad_fn.saved_tensors[0]
         return made[0], again, names
 
     return step
