@@ -86,15 +86,16 @@ def check(device: str, out: Path, deadline: float) -> bool:
     return passed
 
 
-def measure(names: list[str], device: str, out: Path, deadline: float) -> dict[str, Any]:
+def measure(names: list[str], batches: int, device: str, out: Path, deadline: float) -> dict[str, Any]:
     """Compiling takes most of the time, so several steps get ready at once. Then each is timed alone."""
     memory = [psutil.virtual_memory().available, *(torch.cuda.mem_get_info()[:1] if device == "cuda" else ())]
-    together = max(min((os.cpu_count() or 1) // 2, min(memory) // _BYTES_FOR_A_STEP), 1)
+    together = max(min((os.cpu_count() or 1) // 2, min(memory) // (batches * _BYTES_FOR_A_STEP)), 1)
     waves, results = [names[start : start + together] for start in range(0, len(names), together)], {}
     for number, wave in enumerate(waves):
         seconds = (deadline - time.monotonic()) / (len(waves) - number) - _SECONDS_TO_TIME * len(wave)
         ready = min(time.monotonic() + max(seconds, 60), deadline)
-        jobs = [Job(name, out, "benchmarks.gpu_step", name, device, time.time() + 0.85 * seconds) for name in wave]
+        options = device, batches, time.time() + 0.85 * seconds
+        jobs = [Job(name, out, "benchmarks.gpu_step", name, *options) for name in wave]
         for job in [job for job in jobs if job.wait(ready, READY) and job.process.poll() is None]:
             job.process.stdin.close()
             job.wait(min(time.monotonic() + 8 * _SECONDS_TO_TIME, deadline))
@@ -126,6 +127,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS | EVERYDAY))
     parser.add_argument("--minutes", type=float, default=7.5, help="what is unfinished by then is stopped")
+    parser.add_argument("--batches", type=int, default=1, help="this many times the batch that needs about 5 GiB")
     parser.add_argument("--only", choices=("checks", "steps"))
     parser.add_argument("--out", type=Path, default=Path("runs", time.strftime("gpu-%Y%m%d-%H%M%S")))
     options, start = parser.parse_args(), time.monotonic()
@@ -142,7 +144,7 @@ def main() -> None:
         passed = check(device, options.out, start + seconds * (1 if options.only else _CHECKS_SHARE))
     if options.only != "checks":
         os.environ["TORCH_HOME"] = str(options.out / "steps")
-        results = measure(options.workloads, device, options.out, start + seconds)
+        results = measure(options.workloads, options.batches, device, options.out, start + seconds)
         (options.out / "steps.json").write_text(json.dumps(results, indent=1))
         for mode in MODES:
             report(results, mode, device)

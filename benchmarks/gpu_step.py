@@ -68,11 +68,10 @@ def without_races(device: str) -> Any:
     return mock.patch.dict(os.environ, {"TORCH_BACKPROP_KERNELS": "always"} if device == "cuda" else {})
 
 
-def main(name: str, device: str, deadline: float) -> None:
+def main(name: str, device: str, batches: int, deadline: float) -> None:
     torch.manual_seed(0)
-    built = placed(
-        (WORKLOADS | EVERYDAY)[name](), device, _BATCHES.get(name, _USUAL_BATCHES) if device == "cuda" else 1
-    )
+    batches *= _BATCHES.get(name, _USUAL_BATCHES) if device == "cuda" else 1
+    built = placed((WORKLOADS | EVERYDAY)[name](), device, batches)
     steps: dict[str, dict[str, Step]] = {mode: {} for mode in MODES}
     for contender in sorted(CONTENDERS, key="compile".__eq__):
         for mode in reversed(MODES):
@@ -92,4 +91,4 @@ def main(name: str, device: str, deadline: float) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2], float(sys.argv[3]))
+    main(sys.argv[1], sys.argv[2], int(sys.argv[3]), float(sys.argv[4]))

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from torch_backprop.core import private
 
-_SMALL_SHARE = 1 << 12  # of an accelerator's memory
+# Of an accelerator's memory. Both passes of an op move about ten times its input, and our Python takes about 0.3 ms, in
+# which a GPU moves about a hundredth of its memory.
+_SMALL_SHARE = 1 << 10
 
 
 def type_of(tensor: Tensor) -> str:
