@@ -49,7 +49,7 @@ class Chainer(NamedTuple):
     masks: Callable[[Chain], tuple[bool, ...]]
     """Which results of a chain of one step are masks."""
     plan: Callable[[Chain, Layout, list[Any], Tensor, int], Callable[[list[Any], Tensor | None], Tensor]]
-    """Given operands, a tensor like the result, and which of the last step's it is. It may use only their addresses."""
+    """Given operands, a tensor like the result, and which of the last step's it is. Later it gets their bases."""
     patience: int = 0
     """How many calls of a signature go op by op before its kernel is worth compiling."""
 

@@ -160,9 +160,15 @@ def plan(target: pointwise, reduction: Reduction | None, *args: Any) -> Any:
 
 
 def _replay(chain: Chain, layout: Layout, operands: list[Any], like: Tensor, result: int) -> Any:
-    if (found := plan_for(chain, layout, operands, like)).copies:
-        raise Unsuitable
-    return lambda operands, out: found(operands, out)[result]
+    found = plan_for(chain, layout, operands, like)
+    views = {slot: (operands[slot].shape, operands[slot].stride()) for slot in found.copies}
+
+    def launch(operands: list[Any], out: Tensor | None) -> Tensor:
+        for slot, view in views.items():
+            operands[slot] = operands[slot].as_strided(*view)
+        return found(operands, out)[result]
+
+    return launch
 
 
 chainers["cuda"] = Chainer(DTYPES, operand_of, codegen.result_masks, _replay)
