@@ -68,12 +68,15 @@ def test_what_cannot_join_is_replayed_first_and_written_over():
     assert [known.out for known in chains._known.values() if known.out is not None] == [0]
 
 
-def test_a_scaled_sum_stays_pytorchs():
-    step = replayed(lambda a, b: torch.add(a, b, alpha=0.3))
+@pytest.mark.parametrize(
+    ("middle", "dtype"), [(lambda a, b: a.add(b, alpha=0.3), torch.float32), (lambda a, _: a + 0.7, torch.bfloat16)]
+)
+def test_a_sum_that_would_round_otherwise_stays_pytorchs(middle, dtype):
+    step = replayed(middle, dtype)
     for _ in range(3):
         made, again, names = step()
         assert torch.equal(made, again)
-    assert len(names) == 2
+        assert not any("add" in name for name in names)
 
 
 def test_an_edit_reaches_a_chain_that_is_compiled(monkeypatch):

@@ -16,6 +16,7 @@ from torch_backprop.core.function import run_forward
 from torch_backprop.core.interrupts import with_attribute
 from torch_backprop.core.layout import Layout
 from torch_backprop.core.state import state
+from torch_backprop.core.variants import HALF
 from torch_backprop.kernels import devices_for, edits, failures
 from torch_backprop.layers import arithmetic
 from torch_backprop.memory.ledger import Recipe, View
@@ -87,6 +88,11 @@ def _is_chainable(op: type[Function]) -> bool:
     return op not in _unchainable and _calls_only_pointwise(op)
 
 
+def _rounds_otherwise(device: torch.device, a: Tensor, b: Any, alpha: Any) -> bool:
+    """Than PyTorch's sum, which on the CPU first rounds a number to the tensor's dtype."""
+    return alpha != 1 or (device.type == "cpu" and a.dtype in HALF and not isinstance(b, Tensor))
+
+
 class _NotPointwise(Exception):
     pass
 
@@ -155,8 +161,11 @@ class _Recorder:
         mixed = type(target) is not pointwise and getattr(args[1], "dtype", first.dtype) is not first.dtype
         if hashing and first.shape != self.layout.shape:  # it draws for whole channels
             raise _NotPointwise
-        scaled = function is add and args[2] != 1  # PyTorch's op might round it otherwise
-        if first.dtype not in self.chainer.dtypes or mixed or scaled:
+        if (
+            first.dtype not in self.chainer.dtypes
+            or mixed
+            or (function is add and _rounds_otherwise(self.device, *args))
+        ):
             raise failures.Unsuitable
         kinds = tuple([self.chainer.kind_of(arg, self.layout, self.device, hashing) for arg in args])
         step = Step(edits.reach(target), function, tuple(map(self._place, args, kinds)), first.dtype)
