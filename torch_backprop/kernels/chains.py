@@ -70,11 +70,6 @@ _AS_POINTWISE: dict[Any, Any] = {arithmetic.scaled_sum: add, arithmetic.elementw
 
 
 @functools.cache
-def _is_as_tested(reach: edits.Reach) -> bool:
-    return not reach.edited
-
-
-@functools.cache
 def _calls_only_pointwise(op: type[Function]) -> bool:
     """Anyone else's `forward` must get real tensors."""
     if op.promised_forward.__module__.startswith(f"{__package__}.triton."):
@@ -152,7 +147,7 @@ class _Recorder:
     def __call__(self, target: Any, args: tuple[Any, ...]) -> Any:
         if type(target) is pointwise and args[1] is None:
             function, args = target.function, args[2:]
-        elif target in _AS_POINTWISE and _is_as_tested(edits.reach(target)):
+        elif target in _AS_POINTWISE and not edits.reach(target).edited:
             function = _AS_POINTWISE[target]
         else:
             raise _NotPointwise

@@ -377,17 +377,6 @@ def splat(typer: Any, value: Any) -> Any:
 
 
 @intrinsic
-def as_float32(typer: Any, value: Any) -> Any:
-    """As if it were stored and loaded again: no multiplication before this is fused with an addition after it."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        vector = converted(context, builder, args[0], value, FLOATS)
-        return call_llvm(builder, f"arithmetic.fence.{_mangled(vector.type)}", vector.type, [vector])
-
-    return FLOATS(value), generate
-
-
-@intrinsic
 def as_bfloat16(typer: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         bits = _bfloat16_bits(builder, converted(context, builder, args[0], value, FLOATS))
@@ -488,6 +477,10 @@ def llvm_function(name: str) -> Any:
         return FLOATS(value), generate
 
     return function
+
+
+# As if it were stored and loaded again: no multiplication before this is fused with an addition after it.
+as_float32 = llvm_function("arithmetic.fence")
 
 
 @intrinsic
