@@ -43,7 +43,7 @@ def attention_backward(
     dscores = softmax_backward(dweights, weights, weights.dim() - 1)
     dq = dscores @ k * options.scale if needs_dq else None
     dk = dscores.mT @ (q * options.scale) if needs_dk else None
-    return dq, dk, dv, dscores if needs_dmask else None
+    return dq, dk, dv, unbroadcast(dscores, mask.shape) if needs_dmask else None
 
 
 class AttentionFunction(Function):

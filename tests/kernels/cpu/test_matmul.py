@@ -1,5 +1,7 @@
 """The matrix product, on operands with any strides."""
 
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given
@@ -7,6 +9,7 @@ from hypothesis import strategies as st
 
 from tests.helpers import assert_near, launches
 from tests.kernels.helpers import in_float64
+from torch_backprop.kernels.cpu.matmul import zero_rows
 from torch_backprop.layers import linear
 
 pytestmark = pytest.mark.usefixtures("always")
@@ -19,7 +22,7 @@ def test_product(rows, depth, columns, flip_a, flip_b, gap):
     bias = torch.randn(columns, 2)[:, 0]
     with launches() as names:
         assert_near(linear.product(a, b, bias), linear.product.__wrapped__(*in_float64(a, b, bias)))
-    assert names == ["matmul.gemm.product"]
+    assert names[-1] == "matmul.gemm.product"
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
@@ -30,3 +33,24 @@ def test_large_products_run_on_onednn(arrange):
         got = linear.product(a, b, bias)
     assert any("mkldnn" in event.key for event in profile.key_averages())
     assert_near(got, linear.product.__wrapped__(*in_float64(a, b, bias)))
+
+
+@given(
+    *[st.sampled_from([5, 64, 600])] * 2,
+    st.sampled_from([0, 0.1, 0.5]),
+    st.sampled_from([None, torch.nan, torch.inf]),
+    st.sampled_from([torch.float32, torch.bfloat16]),
+)
+def test_zero_rows_are_left_out(inputs, outputs, share, spoiler, dtype):
+    x, weight, dy = (torch.randn(shape, dtype=dtype) for shape in ((150, inputs), (outputs, inputs), (150, outputs)))
+    dy[torch.rand(150) >= share] = 0
+    dy[3, -1] = 1e-30
+    if spoiler:
+        x[torch.randint(150, (3,)), 1] = weight[-1, 2] = spoiler
+    bias, sizes = torch.randn(inputs, dtype=dtype), []
+    spy = lambda a, *others: sizes.append(a.shape) or linear.product(a, *others)  # noqa: E731
+    with mock.patch.multiple(zero_rows, product=spy, _GATHERED=1):
+        assert_near(linear.product(dy, weight, bias), linear.product.__wrapped__(*in_float64(dy, weight, bias)))
+        assert sizes[0][0] <= 150 * share + 32
+        assert_near(linear.product(dy.T, x), linear.product.__wrapped__(*in_float64(dy.T, x)))
+        assert sizes[-1][1] <= 150 * share + 32

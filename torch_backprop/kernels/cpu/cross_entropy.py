@@ -9,11 +9,14 @@ from torch_backprop.kernels.cpu.runtime import allocation, simd
 from torch_backprop.kernels.cpu.runtime.encoding import Scratch
 from torch_backprop.kernels.cpu.runtime.launch import Kernel
 from torch_backprop.kernels.cpu.runtime.recording import recorded
+from torch_backprop.kernels.cpu.runtime.scanning import is_finite
 from torch_backprop.kernels.cpu.runtime.simd import LANES, Array, Vector, inlined, load, where
 from torch_backprop.kernels.cpu.runtime.vector_math import log
 from torch_backprop.kernels.cpu.softmax import Line, Lines, along, exponentials, line_at, my_lines, present, read, write
 from torch_backprop.losses import classification as formulas
 from torch_backprop.losses.classification import Options
+
+_LONG = 1 << 11
 
 
 class Labels(NamedTuple):
@@ -60,13 +63,30 @@ def _samples(lines: Lines, line: Line) -> tuple[int, int]:
     return first, 1 if line.shrink else min(line.lanes, LANES)
 
 
+@inlined
+def _is_ignored(labels: Labels, lines: Lines, number: int) -> bool:
+    return lines.inner == 1 and labels.classes[number] == labels.ignored
+
+
+@inlined
+def _my_lines(lines: Lines, part: int, parts: int) -> tuple[int, int, int]:
+    """Ignored labels come in runs, so threads take long rows in turn."""
+    if lines.inner == 1 and lines.size >= _LONG:
+        return part, lines.outer, parts
+    first, last = my_lines(lines, part, parts)
+    return first, last, 1
+
+
 @Kernel
 def _losses(
     part: int, parts: int, x: Array, labels: Labels, losses: Array, lines: Lines, buffer: Array, lanes: Array
 ) -> bool:
     if not _in_range(labels, lines):
         return True
-    for number in range(*my_lines(lines, part, parts)):
+    for number in range(*_my_lines(lines, part, parts)):
+        if _is_ignored(labels, lines, number):
+            losses[number] = 0.0
+            continue
         line = line_at(lines, number)
         peak = log_total = uniform = simd.splat(0.0)
         if labels.logits:
@@ -104,7 +124,7 @@ def _backward(
     divisor, all_weights = _divisor(labels), 0.0 if len(labels.weight) else lines.size
     for each in labels.weight:
         all_weights += each
-    for number in range(*my_lines(lines, part, parts)):
+    for number in range(*_my_lines(lines, part, parts)):
         line = line_at(lines, number)
         first, count = _samples(lines, line)
         for lane in range(count):  # the target's mass on the label, and on each class
@@ -112,7 +132,7 @@ def _backward(
             pull = 0.0 if label == labels.ignored else dloss[at] / divisor
             lanes[lane] = 0.0 if label == labels.ignored else pull * (1 - labels.smoothing) * _weight_of(labels, label)
             lanes[LANES + lane] = pull * labels.smoothing / lines.size
-        if labels.logits:
+        if labels.logits and not (_is_ignored(labels, lines, number) and is_finite(x, line.start, lines.size)):
             q_label, q_uniform = along(line, load(lanes, 0, count)), along(line, load(lanes, LANES, count))
             scale = (q_label + q_uniform * all_weights) / exponentials(x, line, buffer)[1]
             for vector in range(line.vectors):

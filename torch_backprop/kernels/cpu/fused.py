@@ -36,12 +36,13 @@ def fused_attention(own: Any, q: Tensor, k: Any, v: Any, mask: Any, **options: A
         return NotImplemented
     if mask is not None and not (type(mask) is Tensor and mask.dim() in (2, 4) and not mask.requires_grad):
         return NotImplemented
-    make, plain = attention.typical(k), options | {"is_causal": False, "scale": None, "enable_gqa": False}
+    causal = bool(options["is_causal"] or (mask is not None and mask.shape[-2] > 1))  # as such masks mostly are
+    make, plain = attention.typical(k), options | {"is_causal": causal, "scale": None, "enable_gqa": False}
 
     def example() -> tuple[Any, ...]:
         return *[make().requires_grad_() for _ in range(3)], None
 
-    if _ours_wins(f"attention {make.args} {q.dtype}", own, sequences.attention, example, **plain):
+    if _ours_wins(f"attention {make.args} {q.dtype} {causal=}", own, sequences.attention, example, **plain):
         return NotImplemented
     return sequences.attention(own, q, k, v, mask, **options)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_backprop.core import paths, private
 from torch_backprop.kernels import FLOAT32, calibration, implements
-from torch_backprop.kernels.cpu.matmul import gemm
+from torch_backprop.kernels.cpu.matmul import gemm, zero_rows  # noqa: F401 (its kernel is tried before these)
 from torch_backprop.kernels.cpu.matmul.microkernel import Matrix
 from torch_backprop.kernels.cpu.runtime import allocation, choosing
 from torch_backprop.kernels.cpu.runtime.recording import Recorder, recorded
