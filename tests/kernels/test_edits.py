@@ -42,7 +42,7 @@ def edited(*args, **kwargs):
 
 def is_reached(target, args):
     try:
-        target._run(args[1], copied(args[2:]), None) if isinstance(target, pointwise) else target(*copied(args))
+        target.run(args[1], copied(args[2:]), None) if isinstance(target, pointwise) else target(*copied(args))
     except Reached:
         return True
     return False

@@ -9,6 +9,7 @@ from torch_backprop import kernels
 from torch_backprop.conversion import sizes
 from torch_backprop.core import formula, routing
 from torch_backprop.kernels import edits, stand_ins
+from torch_backprop.memory import backward
 
 MATHEMATICS = ("torch_backprop.layers", "torch_backprop.losses", "torch_backprop.memory.packing")
 
@@ -27,6 +28,7 @@ def text():
     reaches = [edits.Reach(each, options) for each in formulas() if each.own_implementations]
     reaches += [reach for op in stand_ins.ROOTS for reach in stand_ins.reaches_of(op)]
     reaches += [sizes.reach_of(twin) for twin in routing.OPS]
+    reaches += [edits.Reach(op, options) for op in backward.FUSING]
     digests = sorted({digest for reach in reaches for digest in reach.digests().values()})
     return "".join(" ".join(digests[start : start + 10]) + "\n" for start in range(0, len(digests), 10))
 

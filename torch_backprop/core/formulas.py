@@ -88,13 +88,13 @@ class pointwise(formula[..., Any]):
         """`out`, if given, receives the first result."""
         if out is None and not is_dynamo_compiling() and state.destination:
             out = _offered(args)
-        return self._run(None, args, out)
+        return self.run(None, args, out)
 
     def sum(self, *args: Any, dims: Sequence[int], keepdim: bool = True, divisor: int = 1) -> Any:
         """Each result summed over `dims`, and divided. Sums of half precision stay in float32."""
-        return self._run(Reduction(tuple(dims), keepdim, divisor), args, None)
+        return self.run(Reduction(tuple(dims), keepdim, divisor), args, None)
 
-    def _run(self, reduction: Reduction | None, args: tuple[Any, ...], out: Tensor | None) -> Any:
+    def run(self, reduction: Reduction | None, args: tuple[Any, ...], out: Tensor | None) -> Any:
         result = NotImplemented if is_dynamo_compiling() else extensions.run_kernel(self, (self, reduction, *args), out)
         return as_written(self.function, reduction, out, *args) if result is NotImplemented else result
 

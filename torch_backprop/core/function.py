@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction, FunctionCtx
+from torch.autograd.function import FunctionCtx
 from torch.compiler import is_dynamo_compiling
 
 from torch_backprop.core import extensions, private
@@ -62,9 +62,29 @@ def _save_for_backward(ctx: Any, *values: Any) -> None:
     FunctionCtx.save_for_backward(ctx, *extensions.memory.pack_saved(ctx, values))
 
 
-def _saved_tensors(ctx: Any, stored: Any = BackwardCFunction.saved_tensors) -> tuple[Any, ...]:
-    tensors = stored.__get__(ctx)
+def _saved_tensors(ctx: Any, read: Any = vars(private.CONTEXT)["saved_tensors"].__get__) -> tuple[Any, ...]:
+    tensors = extensions.memory.deferred_saved(ctx, read) if ctx.has_plans and state.deferring is ctx else read(ctx)
     return tensors if ctx.packings is None else extensions.memory.unpack_saved(ctx, tensors)
+
+
+def _observing(name: str) -> Callable[..., Any]:
+    def register(ctx: Any, *args: Any) -> Any:
+        ctx.is_observed = True
+        return getattr(private.CONTEXT, name)(ctx, *args)
+
+    return register
+
+
+_CONTEXT_MEMBERS = {
+    "save_for_backward": _save_for_backward,
+    "saved_tensors": property(_saved_tensors),
+    "apply": lambda ctx, *dys: extensions.memory.run_backward(ctx, dys),
+    **{name: _observing(name) for name in private.HOOK_METHODS},
+    "is_observed": False,  # by a hook
+    "has_plans": False,  # it will replay some of what it saved
+    "lends": (),  # the gradients that autograd will add others to
+    "packings": None,
+}
 
 
 class Function(torch.autograd.Function):
@@ -122,10 +142,10 @@ class Function(torch.autograd.Function):
 
     @classmethod
     def apply(cls, *args: Any, **kwargs: Any) -> Any:
-        """Autograd makes a context class for each Function. On first use, ours learn to save masks as bits."""
+        """Autograd makes a context class for each Function. On first use, ours are handed over to `memory`."""
         if not hasattr(context := private.context_class(cls), "packings"):
-            context.save_for_backward, context.saved_tensors = _save_for_backward, property(_saved_tensors)
-            context.packings = None
+            for name, member in _CONTEXT_MEMBERS.items():
+                setattr(context, name, member)
         return super().apply(*args, **kwargs)
 
 

@@ -23,6 +23,7 @@ AS_AN_ACCELERATOR = ("aten", "fused")
 # Below these element counts the bookkeeping costs more than it gains.
 PACKING_ELEMENTS = 1 << 13
 REPLAY_ELEMENTS = 1 << 16
+FUSION_ELEMENTS = {"auto": 1 << 16, "always": 1}  # by policy
 
 BLOCK_ON_CPU, BLOCK_ELSEWHERE = 1 << 16, 1 << 24  # elements of a temporary, where work is cut into blocks
 

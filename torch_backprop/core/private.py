@@ -180,6 +180,9 @@ def mutates_arguments(function: Any) -> bool:
     return isinstance(function, torch._ops.OpOverload) and function._schema.is_mutable
 
 
+CONTEXT: Any = _C._FunctionBase  # what every Function's context derives from
+
+
 def context_class(function: Any) -> Any:
     """The class of the contexts, and so of the graph nodes, that autograd makes for this Function."""
     return function._backward_cls
@@ -304,6 +307,25 @@ def move_to_new_storage(tensor: Tensor) -> None:
 
 # From a storage's handle: one for the Python object, and one for each tensor that lies in the storage.
 storage_users: Callable[[int], int] = _optional("_C._storage_Use_Count")
+
+# The references to a tensor that C++ holds.
+tensor_users: Callable[[Tensor], int] = _optional("Tensor._use_count")
+
+# Is the running pass a plain `backward()`, with no `inputs`, and so not `autograd.grad` either?
+captures_no_gradient: Callable[[], bool] = _optional("autograd._is_checkpoint_valid")
+
+NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
+
+# The methods by which a hook reaches a Function's node: a tensor's hooks, and the node's own.
+HOOK_METHODS = ("_register_hook_dict", "register_hook", "register_prehook")
+
+_CPU = torch.device("cpu")
+
+
+def wrapper_tensor(kind: Any, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Any:
+    """An instance of a subclass, on the CPU, that has no memory."""
+    return Tensor._make_wrapper_subclass(kind, shape, strides, dtype=dtype, device=_CPU)
+
 
 # -1 outside a backward pass.
 backward_pass_number: Callable[[], int] = _optional("_C._current_graph_task_id")

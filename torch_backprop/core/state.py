@@ -31,6 +31,7 @@ class State(threading.local):
     audit: list[Any] | None = None  # grows by each tensor that is saved through our hooks
     tape: Any = None  # notes a kernel's launches
     chain: Any = None  # takes each call of a formula, while a kernel is being derived from them
+    deferring: Any = None  # the context whose replays may be `Deferred`, or while it unpacks, a list for them
     isolated = False  # a model is running on copies, which monitors ignore
 
     def __init__(self) -> None:

@@ -67,7 +67,7 @@ def in_place(op: type[Function]) -> type[Function]:
 
 @functools.cache
 def into(op: type[Function]) -> type[Function]:
-    """Takes an extra first argument, which it does not read, and writes the result over that."""
+    """Takes an extra first argument, of which the second is a copy, and writes the result over that."""
 
     def forward(ctx: Context, x: Tensor, *args: Any) -> Tensor:
         inner = Context(ctx.needs_input_grad[1:])
@@ -77,7 +77,8 @@ def into(op: type[Function]) -> type[Function]:
         return x
 
     def backward(ctx: Context, dy: Tensor) -> Any:
-        return None, *as_tuple(op.backward(ctx.inner.holding(ctx.saved_tensors), dy))
+        dx, *others = as_tuple(op.backward(ctx.inner.holding(ctx.saved_tensors), dy))
+        return dx, None, *others
 
     return subclass(op, forward=staticmethod(forward), backward=staticmethod(backward))
 
@@ -89,16 +90,10 @@ class Copy(Function):
 
     @staticmethod
     def forward(ctx: Context, x: Tensor) -> Tensor:
+        if not isinstance(ctx, Context):  # only a second derivative comes this way
+            ctx.set_materialize_grads(False)
         return x if destination(ctx) is x else x.clone()
 
     @staticmethod
     def backward(ctx: Context, dy: Tensor) -> Tensor:
         return dy
-
-
-class Alias(Copy):
-    """A `Copy` for an op that will save only a recipe for it. It has the input's memory, and a version of its own."""
-
-    @staticmethod
-    def forward(ctx: Context, x: Tensor) -> Tensor:
-        return x.data

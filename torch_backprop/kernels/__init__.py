@@ -21,6 +21,7 @@ from torch import Tensor
 from torch_backprop.core import Positions, extensions, formula, paths, pointwise, private
 from torch_backprop.core.state import state
 from torch_backprop.kernels import edits, failures
+from torch_backprop.memory.deferred import Deferred, computed
 from torch_backprop.memory.packing import Packed, unpack
 
 __all__ = ["Planner", "formula", "implements", "pointwise"]
@@ -61,6 +62,8 @@ class Implementation:
     """It is derived from the formula as that stands, so it survives an edit."""
     compiles: tuple[type, ...] = ()
     """Likewise, but only for the methods of these classes."""
+    fuses: bool = False
+    """It is for the calls that have a `Deferred` argument, and for no others."""
 
 
 def implements(target: Any, **options: Any) -> Callable[[K], K]:
@@ -114,11 +117,12 @@ class Choice:
         device = next((each.device.type for each in tensors if not each.is_cpu), "cpu")
         devices = [each for each in devices_for(device, policy) if not (state.stock_rounding and each in BACK_ENDS)]
         sizes = [each.numel() for each in tensors] or [0]
-        size = 0 if not min(sizes) else sys.maxsize if paths.forced() else max(sizes)
+        fuses = Deferred in map(type, args)
+        size = 0 if tensors and not min(sizes) else sys.maxsize if fuses or paths.forced() else max(sizes)
         if devices[0] in BACK_ENDS and size >= _LOADED_FROM and not private.watched():
             load(devices[0])
         floats = {each.dtype for each in tensors if each.is_floating_point()}
-        listed = target.implementations
+        listed = [each for each in target.implementations if each.fuses == fuses]
         suited = [each for device in devices for each in listed if each.device == device and size >= each.least]
         suited = [each for each in suited if each.dtypes is None or floats.issubset(each.dtypes)]
         self.reach = edits.reach(target, args, sum([each.compiles for each in suited], ())) if suited else None
@@ -126,7 +130,7 @@ class Choice:
             suited = [each for each in suited if each.from_source]
             if not any(each.device for each in suited):
                 failures.report_edit(edited, target.__name__)
-        self.name = target.__name__
+        self.name, self.fuses = target.__name__, fuses
         self.kernels: dict[Implementation, Any] = {each: each.kernel for each in suited}
 
     def run(self, args: tuple[Any, ...], tensors: list[Tensor], watched: bool, out: Tensor | None) -> Any:
@@ -172,6 +176,9 @@ def _signature(args: tuple[Any, ...], tensors: list[Tensor]) -> list[Any]:
         elif type(arg) is Positions:
             signature.append(Positions)
             arg = arg.like
+        elif type(arg) is Deferred:
+            signature.append(Deferred)
+            arg = arg.expression or arg.operands[0]
         if isinstance(arg, Tensor):
             tensors.append(arg)
             signature += arg.shape, arg.stride(), arg.dtype, arg.device
@@ -199,12 +206,19 @@ def run(target: Any, args: tuple[Any, ...], out: Tensor | None) -> Any:
     except TypeError:  # a size is a symbol
         choice, watched, key = None, True, None
     except RuntimeError:  # a sparse or nested tensor has no strides
-        return NotImplemented
+        return _unfused(target, args) if Deferred in map(type, args) else NotImplemented
     if choice is None or (choice.reach and not choice.reach.is_current()):
         if len(target.choices) >= _SIGNATURES:
             target.choices.clear()
         choice = target.choices[key] = Choice(target, args, tensors, policy)
-    return choice.run(args, tensors, watched, out) if choice.kernels else NotImplemented
+    result = choice.run(args, tensors, watched, out) if choice.kernels else NotImplemented
+    return _unfused(target, args) if result is NotImplemented and choice.fuses else result
+
+
+def _unfused(target: Any, args: tuple[Any, ...]) -> Any:
+    if type(target) is pointwise:
+        return target.run(args[1], tuple(map(computed, args[2:])), None)
+    return target(*map(computed, args))
 
 
 extensions.run_kernel = run

@@ -101,7 +101,7 @@ def apart(device: torch.device) -> Iterator[None]:
     if devices.is_capturing(device):
         raise Postponed
     with contextlib.ExitStack() as stack:
-        for name in ("tape", "chain", "destination", "watch", "forward_pool", "rules", "audit"):
+        for name in ("tape", "chain", "destination", "watch", "forward_pool", "rules", "audit", "deferring"):
             stack.enter_context(state.changed(name, None))
         stack.enter_context(state.changed("stock_rounding", False))
         stack.enter_context(devices.forked_generators([device]))

@@ -19,6 +19,7 @@ from torch_backprop.core.state import state
 from torch_backprop.core.variants import HALF
 from torch_backprop.kernels import devices_for, edits, failures
 from torch_backprop.layers import arithmetic
+from torch_backprop.memory.deferred import Deferred
 from torch_backprop.memory.ledger import Recipe, View
 from torch_backprop.memory.recipes import Plan
 
@@ -256,7 +257,7 @@ def is_chained(op: type[Function], y: Tensor) -> bool:
     return _chainer(y) is not None and _is_chainable(op)
 
 
-def run(plan: Plan) -> Any:
+def run(plan: Plan, defer: bool) -> Any:
     recipe, first = plan.source, next(plan.tensors())
     chainer = _chainer(first)
     if not (chainer and type(recipe) is Recipe and _is_chainable(recipe.op)) or private.watched():
@@ -268,7 +269,7 @@ def run(plan: Plan) -> Any:
     if type(known) is int and len(_known) >= _SIGNATURES:
         _known.clear()
     if type(known) is int and known < chainer.patience:
-        _known[key], known = known + 1, None
+        _known[key], known = known + (not defer), None  # one that is not deferred is asked for again
     if known is None:
         return NotImplemented
     leaves = [each.run() if type(each) is Plan else each for each in leaves]
@@ -285,6 +286,8 @@ def run(plan: Plan) -> Any:
             _known[key] = None
             return NotImplemented
     operands = [number if slot is None else leaves[slot] for slot, number in known.operands]
+    if defer:
+        return Deferred(known.launch, operands, [] if known.out is None else [[leaves[known.out]]], True, plan.view[0])
     return known.launch(operands, None if known.out is None else leaves[known.out])
 
 

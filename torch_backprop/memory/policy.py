@@ -11,9 +11,10 @@ from torch_backprop.core.function import Function, Kept
 from torch_backprop.core.interrupts import with_attribute
 from torch_backprop.core.state import state
 from torch_backprop.core.variants import in_place
-from torch_backprop.memory import ledger, packing, pool, replay, saving, snapshots, writes
+from torch_backprop.memory import backward, ledger, packing, pool, replay, saving, snapshots, writes
 
 pack_saved, unpack_saved = packing.pack_saved, packing.unpack_saved
+run_backward, deferred_saved = backward.run, backward.saved_tensors
 
 
 def apply(op: type[Function], args: tuple[Any, ...], inplace: bool) -> Any:

@@ -158,17 +158,17 @@ def _lend(dy: Any) -> None:
         pool.lend(dy)
 
 
-def note_uses(args: Sequence[Any], y: Any) -> None:
+def note_uses(args: Sequence[Any], large: Sequence[Tensor], y: Any) -> None:
     """`y` was computed from these. A parameter's gradient outlasts the pass, and a tensor used twice gets a sum."""
     node = (y[0] if isinstance(y, tuple) else y).grad_fn
-    for slot, x in enumerate([arg for arg in args if isinstance(arg, Tensor)]):
-        if node is None or not (x.requires_grad and x.is_cpu and paths.plain(x) and x.nbytes >= SMALLEST_BYTES):
+    for x in large:
+        if node is None or not (x.requires_grad and x.is_cpu and x.nbytes >= SMALLEST_BYTES):
             continue
         if x.is_leaf:
-            node.register_prehook(functools.partial(_reserve, x.nbytes))
+            private.CONTEXT.register_prehook(node, functools.partial(_reserve, x.nbytes))
         storage, version = x.untyped_storage(), private.version(x)
         if x.is_leaf or getattr(storage, _USED, None) == version:
-            node.register_hook(functools.partial(_lend_gradient, slot))
+            node.lends = (*node.lends, next(at for at, arg in enumerate(args) if arg is x))
         else:
             setattr(storage, _USED, version)
 
@@ -178,14 +178,15 @@ def _reserve(size: int, _: Any) -> None:
         pool.reserve(size)
 
 
-def _lend_gradient(slot: int, gradients: Sequence[Any], _: Any) -> None:
-    _lend(gradients[slot])
+def lend_gradients(slots: Sequence[int], gradients: Any) -> None:
+    for slot in slots:
+        _lend(gradients[slot] if isinstance(gradients, tuple) else gradients)
 
 
 def note_sum(y: Tensor) -> None:
     """Both terms of a sum get dy itself, and in a residual network one of them will have more added to it."""
     if y.grad_fn is not None and y.is_cpu and y.nbytes >= SMALLEST_BYTES:
-        y.grad_fn.register_hook(lambda gradients, _: _lend(gradients[0]) if gradients[0] is gradients[1] else None)
+        y.grad_fn.lends = (0,)  # type: ignore[attr-defined]
 
 
 def reclaim(dy: Tensor) -> None:

@@ -89,7 +89,7 @@ class Plan(NamedTuple):
     def run(self) -> Tensor:
         if not isinstance(self.source, Recipe):
             return self.source.read(self.view)
-        whole = extensions.run_chain(self)
+        whole = extensions.run_chain(self, False)
         whole = _run(self.source, self.dtype) if whole is NotImplemented else whole
         return whole if self.view == self.source.view else whole.as_strided(*self.view)
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch_backprop.core import devices, paths, private
 from torch_backprop.core.function import Function, Kept, is_replayable
 from torch_backprop.core.state import state
-from torch_backprop.core.variants import Alias, Copy, into
+from torch_backprop.core.variants import Copy, into
 from torch_backprop.memory import ledger, pool, recipes, saving
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -44,7 +44,7 @@ def apply(op: type[Function], args: Sequence[Any], call: Callable[..., Any], inp
         kept = dict.fromkeys(map(id, args), Kept.ITSELF)
         y, saved = saving.with_hooks(call, args, {}, kept | dict(zip(map(id, args), ways, strict=False)))
     if large and not inplace:
-        pool.note_uses(args, y)
+        pool.note_uses(args, large, y)
     if op.overwrites and len(large) > 1:
         pool.note_sum(y)
     pure = noise is not None and _drew_nothing(op, large[0], noise)
@@ -88,11 +88,13 @@ def apply_over(op: type[Function], args: Sequence[Any]) -> Any:
     bound = recipes.plan(x, contents) if contents else None
     if not (contents and bound):
         return apply(op, (apply(Copy, (x,), Copy.apply), *args[1:]), call, inplace=True)
-    args, noise = (Alias.apply(x), *args[1:]), _generator_state(op, x)
+    alias = private.unsafe_view(x, x.shape)  # it has a version of its own, and only a recipe for it is saved
+    args, noise = (alias, *args[1:]), _generator_state(op, x)
     y, saved = saving.with_hooks(call, args, {}, {})
     for entry in saved:
         if entry.tensor.untyped_storage() is x.untyped_storage() and entry.version == 0:  # type: ignore[union-attr]
             entry.plan, entry.tensor = bound._replace(view=ledger.view_of(entry.tensor)), None  # type: ignore[arg-type]
+    y.grad_fn.has_plans = True
     known = {id(args[0]): contents} if _drew_nothing(op, x, noise) else None
     return _settled(op, args, y, [entry for entry in saved if not entry.plan], known, least)
 
@@ -120,4 +122,6 @@ def _settled(
         entry.settle(least)
     for entry in saved:
         entry.protect()
+        if entry.plan and type(y) is Tensor and y.grad_fn is not None:
+            y.grad_fn.has_plans = True  # type: ignore[attr-defined]
     return y

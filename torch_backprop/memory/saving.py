@@ -13,13 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_backprop.core import paths, private
+from torch_backprop.core import extensions, paths, private
 from torch_backprop.core.function import Function, Kept, run_forward
 from torch_backprop.core.interrupts import with_saved_tensor_hooks
 from torch_backprop.core.state import state
 from torch_backprop.memory import ledger, packing, pool, recipes
 
 COPIES = (Kept.COPY, Kept.LARGE_COPY)
+_PLACEHOLDER = torch.empty(0, dtype=torch.float32, device="meta")
 
 
 class Saved(ledger.Holder):
@@ -116,6 +117,10 @@ class Saved(ledger.Holder):
 
     def _replayed(self, plan: recipes.Plan) -> Tensor:
         """A fused ReLU saves what the next layer saves. On an accelerator, one replay serves them both."""
+        if type(found := state.deferring) is list and plan.is_whole_temporary() and not private.autocast_active():
+            if (deferred := extensions.run_chain(plan, True)) is not NotImplemented:
+                found.append(deferred)
+                return _PLACEHOLDER
         if not (self.contents and self.shares and (backward := pool.current_pool())):
             return recipes.replay(plan)
         key = self.contents, plan.view

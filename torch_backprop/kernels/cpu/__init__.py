@@ -17,5 +17,5 @@ from torch_backprop.kernels.cpu import (
 from torch_backprop.kernels.cpu.convolution import methods
 from torch_backprop.kernels.cpu.matmul import product
 from torch_backprop.kernels.cpu.norms import plan as _norms
-from torch_backprop.kernels.cpu.pointwise import composition
+from torch_backprop.kernels.cpu.pointwise import composition, fusion
 from torch_backprop.kernels.cpu.runtime import pages

@@ -16,7 +16,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
-from torch_backprop.kernels.cpu.runtime import allocation, simd
+from torch_backprop.kernels.cpu.runtime import allocation, producers, simd
 from torch_backprop.kernels.cpu.runtime.encoding import Scratch
 from torch_backprop.kernels.cpu.runtime.images import (
     Images,
@@ -31,6 +31,7 @@ from torch_backprop.kernels.cpu.runtime.images import (
     write_run,
 )
 from torch_backprop.kernels.cpu.runtime.launch import Kernel, parts_for
+from torch_backprop.kernels.cpu.runtime.producers import produce
 from torch_backprop.kernels.cpu.runtime.recording import table
 from torch_backprop.kernels.cpu.runtime.reduction import summed
 from torch_backprop.kernels.cpu.runtime.simd import LANES, Array, inlined, load, store
@@ -175,13 +176,18 @@ def _kernels(width: int) -> tuple[Kernel, Kernel]:
 
     def correlate(part: int, parts: int, x: Images, dy: Images, dweight: Images, walk: Walk, scratch: Any) -> None:
         """`dweight` has an image for each thread. `totals` is (vectors of channels, terms, 16)."""
-        (panel, sources, targets, totals, gradients, own), terms = scratch, len(walk.offsets)
+        (panel, sources, targets, totals, gradients, own, planes, producer), terms = scratch, len(walk.offsets)
         clear(panel, walk.patch.height * walk.patch.width + 1)
         _list_pixels(walk, sources, targets)
         simd.fill(totals, 0.0)
         for mine in range(*my_panels(x, part, parts)):
             image, channel = locate(x, mine)
-            read_patch(x, image, channel, walk.patch, panel)
+            source, place = x, (image, channel)
+            if len(producer):
+                count = min(x.channels - channel, LANES)
+                produce(producer, image * x.image_step + channel * x.pixels, count * x.pixels, 1, 0, planes, 0, 0)
+                source, place = Images(planes, 1, count, x.pixels, x.width, 0, x.pixels, 1), (0, 0)
+            read_patch(source, place[0], place[1], walk.patch, panel)
             read_run(dy, image, channel, 0, dy.pixels, gradients, 0)
             clear(own, terms)
             for start in range(0, dy.pixels, _RUN):
@@ -221,9 +227,11 @@ def convolve(
 convolve_transposed = functools.partial(convolve, transposed=True)
 
 
-def weight_gradient(dy: Images, x: Images, shape: tuple[int, ...], geometry: Geometry) -> Tensor:
+def weight_gradient(dy: Images, x: Images, shape: tuple[int, ...], geometry: Geometry, producer: Tensor | None = None) -> Tensor:
     walk, parts, terms = _walk(shape, geometry, dy, False), _parts(x, shape), math.prod(shape[1:])
     pieces = allocation.dense(parts * shape[0], *shape[1:])
     dweight = Images(pieces, parts, x.channels, terms, shape[-1], x.channels * terms, terms, 1)
-    _kernels(shape[1])[1](parts, x, dy, dweight, walk, (*_scratch(walk, dy), Scratch(terms * LANES)))
+    planes = Scratch(0 if producer is None else LANES * x.pixels, x.data.dtype)
+    scratch = *_scratch(walk, dy), Scratch(terms * LANES), planes, producers.or_none(producer)
+    _kernels(shape[1])[1](parts, x, dy, dweight, walk, scratch)
     return summed(pieces, shape)

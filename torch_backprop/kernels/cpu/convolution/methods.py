@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_backprop.core.layout import joint_format, memory_format
-from torch_backprop.kernels import WITH_BFLOAT16, calibration, implements
+from torch_backprop.kernels import WITH_BFLOAT16, Planner, calibration, implements
 from torch_backprop.kernels.aten.linear import vendor_weight_gradient
 from torch_backprop.kernels.cpu.convolution import grouped, one_by_one
 from torch_backprop.kernels.cpu.convolution.im2col import plan as im2col
@@ -17,8 +17,10 @@ from torch_backprop.kernels.cpu.convolution.winograd import plan as winograd
 from torch_backprop.kernels.cpu.runtime import choosing
 from torch_backprop.kernels.cpu.runtime.images import Images, fresh, images
 from torch_backprop.kernels.cpu.runtime.recording import Recorder, recorded
+from torch_backprop.kernels.failures import Unsuitable
 from torch_backprop.layers import convolution as formulas
 from torch_backprop.layers.convolution import Geometry
+from torch_backprop.memory.deferred import Deferred
 
 _TRIAL_MULTIPLICATIONS, _TRIAL_ELEMENTS = 1 << 29, 1 << 20  # too large for a core's own cache, as real layers are
 
@@ -89,7 +91,7 @@ def _run(name: str, method: Any, form: torch.memory_format, first: Tensor, secon
     return run(_operand(first, method), second, _bias(rest[0], first), geometry, fresh(shape, form, first.dtype))
 
 
-def _if_faster(name: str, kind: Kind | None, form: torch.memory_format, *args: Any) -> Tensor:
+def _is_faster(name: str, kind: Kind | None) -> bool:
     def prepare() -> calibration.Contenders:
         assert kind is not None
         x, weight, dy, geometry = kind.example()
@@ -102,9 +104,11 @@ def _if_faster(name: str, kind: Kind | None, form: torch.memory_format, *args: A
         ours = Recorder(functools.partial(_run, name, kind.method, kind.form), ())
         return lambda: ours(*given), lambda: library(*given)
 
-    if kind is None or not choosing.ours_wins(f"{name} {kind}", choosing.FAVOURED, prepare):
-        return NotImplemented
-    return _run(name, kind.method, form, *args)
+    return kind is not None and choosing.ours_wins(f"{name} {kind}", choosing.FAVOURED, prepare)
+
+
+def _if_faster(name: str, kind: Kind | None, form: torch.memory_format, *args: Any) -> Tensor:
+    return _run(name, kind.method, form, *args) if kind and _is_faster(name, kind) else NotImplemented
 
 
 def _gives_channels_last_lines(weight: Tensor) -> bool:
@@ -144,3 +148,26 @@ def convolve_transposed(
 def weight_gradient(dy: Tensor, x: Tensor, shape: Sequence[int], geometry: Geometry) -> Tensor:
     form = joint_format(x, dy)
     return _if_faster("weight_gradient", _kind(x, shape, dy.shape, geometry, form), form, dy, x, shape, geometry)
+
+
+@implements(formulas.weight_gradient, device="cpu", dtypes=WITH_BFLOAT16, fuses=True)
+@Planner
+def fused_weight_gradient(dy: Tensor, x: Deferred, shape: Sequence[int], geometry: Geometry) -> Any:
+    """A replayed x is computed a block at a time. One of its operands that lies as it does stands in its place."""
+    expression = x.expression
+    alike = [isinstance(each, Tensor) and expression.layout.matches(each) for each in x.operands]
+    if not any(alike) or (like := x.operands[at := alike.index(True)]).dtype is not expression.dtype:
+        raise Unsuitable
+    kind = _kind(like, shape, dy.shape, geometry, joint_format(like, dy))
+    reads_once = math.prod(shape[2:]) == max(geometry.stride) == 1 and not any(geometry.padding)
+    method = kind and kind.method
+    if not (like.is_contiguous() and (method is grouped or (method is im2col and reads_once))):
+        raise Unsuitable
+    if not _is_faster("weight_gradient", kind):
+        raise Unsuitable
+
+    def kernel(dy: Tensor, like: Tensor, producer: Tensor) -> Tensor:
+        return method.weight_gradient(_operand(dy, method), images(like), tuple(shape), geometry, producer)
+
+    recorder = Recorder(kernel, ())
+    return lambda dy, x, *_: recorder(dy, x.operands[at], expression.producer(x.operands))

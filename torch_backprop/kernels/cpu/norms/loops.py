@@ -1,10 +1,14 @@
-"""The norms' sums and backward loops. Sums in float32 vectors join float64 totals every few hundred elements."""
+"""The norms' sums and backward loops. Sums in float32 vectors join float64 totals every few hundred elements.
+
+dx may be dy's own memory. With a `producer`, dy is dense, and is filled a block at a time just before it is read.
+"""
 
 from typing import Any, NamedTuple
 
 from torch_backprop.kernels.cpu.pointwise.loops import add_by_lane
 from torch_backprop.kernels.cpu.runtime import simd
 from torch_backprop.kernels.cpu.runtime.launch import Kernel, ceil_div, share
+from torch_backprop.kernels.cpu.runtime.producers import produce
 from torch_backprop.kernels.cpu.runtime.simd import (
     LANES,
     Array,
@@ -75,8 +79,7 @@ def size_of(shape: Shape) -> int:
 def sum_columns(
     a: Rows, b: Rows, top: int, bottom: int, centres: Array, centre_a: bool, channels: int, totals: Array
 ) -> None:
-    """sum(a b) and sum(a) for each channel, with the centres taken off b, and perhaps off a."""
-    fill(totals, 0.0)
+    """Add on sum(a b) and sum(a) for each channel, with the centres taken off b, and perhaps off a."""
     for first in range(top, bottom, _ROWS):
         for at in range(0, channels, LANES):
             products = sums = simd.splat(0.0)
@@ -99,13 +102,19 @@ def piece_of(shape: Shape, pieces: int, job: int) -> tuple[int, int]:
 
 @Kernel
 def sum_gradients(
-    part: int, parts: int, dy: Rows, x: Rows, means: Array, shape: Shape, pieces: int, totals: Array
+    part: int, parts: int, dy: Rows, producer: Array, x: Rows, means: Array, shape: Shape, pieces: int, totals: Array
 ) -> None:
     """sum(dy (x - mean)) and sum(dy) for each channel of each piece."""
     channels = shape.channels
     for job in range(*share(shape.samples * pieces, part, parts)):
         mine = totals[2 * job * channels : 2 * (job + 1) * channels]
-        sum_columns(dy, x, *piece_of(shape, pieces, job), means[job // pieces * channels :], False, channels, mine)
+        (top, bottom), height = piece_of(shape, pieces, job), ceil_div(_SMALL, _ROWS * channels) * _ROWS
+        fill(mine, 0.0)
+        for first in range(top, bottom, height):
+            last = min(first + height, bottom)
+            if len(producer):
+                produce(producer, first * channels, (last - first) * channels, 1, 0, dy.data, first * channels, 0)
+            sum_columns(dy, x, first, last, means[job // pieces * channels :], False, channels, mine)
 
 
 @inlined
@@ -144,11 +153,17 @@ def differentiate_runs(
     shape: Shape,
     own: int,
     totals: Array,
+    producer: Array,
 ) -> None:
     channels, length = shape.channels, shape.length
-    ahead = _ahead(Rows(dx, channels * length), shape.rows, length)
-    for group in range(*share(len(rstds) // shape.pooled, part, parts)):
+    (produced, end), together = share(len(rstds) // shape.pooled, part, parts), ceil_div(_SMALL, size_of(shape))
+    ahead, step = together * shape.pooled * length, channels * length
+    for group in range(produced, end):
         sample, first = group * shape.pooled // channels, group * shape.pooled % channels
+        if len(producer) and group == produced:
+            produced = min(group + together, end, (sample + 1) * channels // shape.pooled)
+            start, count = sample * shape.rows * step + first * length, (produced - group) * shape.pooled * length
+            produce(producer, start, count, shape.rows, step, dy.data, start, step)
         mean, rstd, sum_dz_z, sum_dz = means[group * shape.pooled], rstds[group * shape.pooled], 0.0, 0.0
         for channel in range(first, first + shape.pooled):
             product, total = sum_runs(dy, x, sample * shape.rows, shape.rows, channel * length, length, simd.ZERO, mean)
@@ -162,10 +177,10 @@ def differentiate_runs(
             for row in range(sample * shape.rows, (sample + 1) * shape.rows):
                 for at in range(channel * length, stop, LANES):
                     count = stop - at
-                    simd.fetch_ahead(dx, row * channels * length + at + ahead)
+                    simd.fetch_ahead(dx, row * step + at + ahead), simd.fetch_ahead(x.data, row * x.step + at + ahead)
                     dz = load(dy.data, row * dy.step + at, count) * scale
                     z = (load(x.data, row * x.step + at, count) - mean) * rstd
-                    store(dx, row * channels * length + at, count, _dx(dz, z, rstd, mean_dz_z, mean_dz, own))
+                    store(dx, row * step + at, count, _dx(dz, z, rstd, mean_dz_z, mean_dz, own))
 
 
 @Kernel
@@ -225,6 +240,7 @@ def differentiate_rows(
     shape: Shape,
     totals: Array,
     recent: Array,
+    producer: Array,
 ) -> None:
     """For a weight that varies along the length. `recent` has the parameters' gradients from the last few rows."""
     length, mine = shape.length, totals[part * len(totals) // parts : (part + 1) * len(totals) // parts]
@@ -232,6 +248,8 @@ def differentiate_rows(
     fill(mine, 0.0)
     fill(recent, 0.0)
     for row in range(top, bottom):
+        if len(producer):
+            produce(producer, row * length, length, 1, 0, dy.data, row * length, 0)
         mean, rstd, sum_dz_z, sum_dz = means[row] if shape.centred else simd.ZERO, rstds[row], 0.0, 0.0
         for first in range(0, length, _STRETCH):
             products = sums = simd.splat(0.0)

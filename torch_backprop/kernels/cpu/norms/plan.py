@@ -13,19 +13,22 @@ import torch
 from torch import Tensor
 
 from torch_backprop.core.layout import layout_like
-from torch_backprop.kernels import FLOAT32, WITH_BFLOAT16, implements
+from torch_backprop.kernels import FLOAT32, WITH_BFLOAT16, Planner, implements
 from torch_backprop.kernels.cpu.norms import loops
 from torch_backprop.kernels.cpu.norms import statistics as statistics_loops
 from torch_backprop.kernels.cpu.norms.loops import Rows, Shape
 from torch_backprop.kernels.cpu.norms.statistics import Moving
-from torch_backprop.kernels.cpu.runtime import allocation
+from torch_backprop.kernels.cpu.pointwise.fusion import patiently
+from torch_backprop.kernels.cpu.runtime import allocation, producers
 from torch_backprop.kernels.cpu.runtime.encoding import Scratch
 from torch_backprop.kernels.cpu.runtime.images import images
 from torch_backprop.kernels.cpu.runtime.launch import parts_for
-from torch_backprop.kernels.cpu.runtime.recording import recorded
+from torch_backprop.kernels.cpu.runtime.recording import Recorder, recorded
 from torch_backprop.kernels.cpu.runtime.reduction import add_rows
+from torch_backprop.kernels.failures import Unsuitable
 from torch_backprop.layers import normalization as formulas
 from torch_backprop.layers.normalization import Scheme
+from torch_backprop.memory.deferred import Deferred
 
 
 class _View(NamedTuple):
@@ -101,9 +104,10 @@ def running_statistics(mean: Tensor, variance: Tensor, shape: tuple[int, ...], e
     return results
 
 
-@implements(formulas.normalize_backward, device="cpu", dtypes=WITH_BFLOAT16, least=1 << 7)
-@recorded
-def normalize_backward(dy: Tensor, x: Any, weight: Any, mean: Any, rstd: Tensor, scheme: Scheme, needs: Any) -> Any:
+def _backward(
+    dy: Tensor, x: Any, weight: Any, mean: Any, rstd: Tensor, scheme: Scheme, needs: Any, *fused: Any
+) -> Any:
+    """`fused` is dx, which is then not returned, and dy's producer or None."""
     if x is None or not needs[0] or dy.dtype is not x.dtype or not _all_float32(weight, mean, rstd):
         return NotImplemented
     view, other = _view(x, scheme), _view(dy, scheme)
@@ -111,7 +115,10 @@ def normalize_backward(dy: Tensor, x: Any, weight: Any, mean: Any, rstd: Tensor,
         other = _view(allocation.conforming(dy, layout_like(x)), scheme)
     if view is None or other is None or other.shape != view.shape:
         return NotImplemented
-    shape, dx, own = view.shape, allocation.empty(layout_like(view.x.data), x.dtype), scheme.own_statistics
+    if fused and (view.x.data is not x or (fused[1] is not None and other.x.data is not dy)):
+        return NotImplemented
+    dx, producer = fused or (allocation.empty(layout_like(view.x.data), x.dtype), None)
+    shape, own, producer = view.shape, scheme.own_statistics, producers.or_none(producer)
     if not own and shape.samples > 1:  # the samples share their statistics
         return NotImplemented
     width = shape.length if view.by_position else shape.channels
@@ -122,14 +129,14 @@ def normalize_backward(dy: Tensor, x: Any, weight: Any, mean: Any, rstd: Tensor,
     if view.by_position:
         threads = _threads(x, shape.samples)
         totals = allocation.dense(threads, 2 * width + 8, dtype=torch.float64)  # threads share no cache line
-        loops.differentiate_rows(threads, *arguments, totals, Scratch(2 * width))
+        loops.differentiate_rows(threads, *arguments, totals, Scratch(2 * width), producer)
     elif shape.length > 1:
         totals = allocation.dense(shape.samples, 2 * width, dtype=torch.float64)
-        loops.differentiate_runs(_threads(x, rstd.numel() // shape.pooled), *arguments, own, totals)
+        loops.differentiate_runs(_threads(x, rstd.numel() // shape.pooled), *arguments, own, totals, producer)
     else:
         threads = _threads(x, shape.samples * shape.rows)
         (pieces, totals), means = _column_totals(shape, threads), allocation.dense(shape.samples, 2, width)
-        loops.sum_gradients(threads, other.x, view.x, mean, shape, pieces, totals)
+        loops.sum_gradients(threads, other.x, producer, view.x, mean, shape, pieces, totals)
         loops.average_columns(1, totals, pieces, arguments[2], rstd, shape, means)
         loops.differentiate_columns(threads, *arguments, own, means)
 
@@ -137,4 +144,29 @@ def normalize_backward(dy: Tensor, x: Any, weight: Any, mean: Any, rstd: Tensor,
     gradients = allocation.dense(*sizes), allocation.dense(*sizes)
     if any(needs[1:]):
         add_rows(1, totals, totals.shape[1], 1, gradients)
-    return dx, *[each if wanted else None for each, wanted in zip(gradients, needs[1:], strict=True)]
+    dweight, dbias = (each if wanted else None for each, wanted in zip(gradients, needs[1:], strict=True))
+    return None if fused else dx, dweight, dbias
+
+
+implements(formulas.normalize_backward, device="cpu", dtypes=WITH_BFLOAT16, least=1 << 7)(recorded(_backward))
+
+
+@implements(formulas.normalize_backward, device="cpu", dtypes=WITH_BFLOAT16, fuses=True)
+@Planner
+def fused_backward(dy: Deferred, x: Any, *_: Any) -> Any:
+    """It computes dy as it goes, and writes dx over what dy is made from."""
+    expression, recorder = dy.expression, Recorder(_backward, ())
+    if not isinstance(x, Tensor):
+        raise Unsuitable
+    layout, dtype = layout_like(x), x.dtype
+    if expression is not None and (expression.layout, expression.dtype) != (layout, dtype):
+        raise Unsuitable
+    allocate = allocation.allocator(*layout, dtype)
+
+    def run(dy: Deferred, *others: Any) -> Any:
+        dx = allocate() if (spare := dy.spare(layout, dtype)) is None else spare
+        given, producer = (dy.operands[0], None) if expression is None else (dx, expression.producer(dy.operands))
+        results = recorder(given.detach() if given is dx else given, *others, dx, producer)
+        return results if results is NotImplemented else (dx, *results[1:])
+
+    return patiently([dy], lambda: run)

@@ -83,6 +83,7 @@ def sum_deviations(part: int, parts: int, x: Rows, shape: Shape, pieces: int, gu
                 mean, square = mean + sample / some, square + sample * sample / some
             store(guess, at, channels - at, simd.where(_is_offset(mean, square), mean, 0.0))
         for again in range(2):
+            simd.fill(mine, 0.0)
             sum_columns(x, x, top, bottom, guess, True, channels, mine)
             poor = False
             for at in range(0 if again else channels):

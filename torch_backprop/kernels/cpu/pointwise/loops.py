@@ -9,6 +9,7 @@ from numba.extending import intrinsic
 
 from torch_backprop.kernels.cpu.runtime import simd
 from torch_backprop.kernels.cpu.runtime.launch import ceil_div, share
+from torch_backprop.kernels.cpu.runtime.producers import requested
 from torch_backprop.kernels.cpu.runtime.simd import LANES, Array, fill, inlined
 
 # How an operand fills a vector.
@@ -28,6 +29,18 @@ class Strided(NamedTuple):
     data: Any
     outer_step: int
     middle_step: int
+
+
+def _load_bits(context: Any, builder: Any, kind: Any, words: Any, at: Any) -> Any:
+    """A vector of bits from any position, which may lie across two words."""
+    one, first = simd.index(1), builder.udiv(at, simd.index(LANES))
+    more = builder.icmp_signed("<", builder.add(first, one), context.make_array(kind)(context, builder, words).nitems)
+    low, high = (
+        builder.zext(builder.load(simd.address(context, builder, kind, words, word, one)), at.type)
+        for word in (first, builder.add(first, builder.zext(more, at.type)))
+    )
+    bits = builder.lshr(builder.or_(low, builder.shl(high, simd.index(LANES))), builder.urem(at, simd.index(LANES)))
+    return builder.bitcast(builder.trunc(bits, context.get_data_type(kind.dtype)), context.get_value_type(simd.MASK))
 
 
 def _fetcher(kinds: str) -> Any:
@@ -51,9 +64,7 @@ def _fetcher(kinds: str) -> Any:
                         return simd.load_floats(context, builder, operand_type[0], data, builder.add(row, inner), count)
                     return simd.load_repeated(context, builder, operand_type[0], data, row)
                 if kind == BITS:
-                    word = builder.udiv(at, simd.index(LANES))
-                    bits = builder.load(simd.address(context, builder, operand_type, operand, word, simd.index(1)))
-                    return builder.bitcast(bits, context.get_value_type(simd.MASK))
+                    return _load_bits(context, builder, operand_type, operand, at)
                 if kind == POSITIONS:
                     first = simd.converted(context, builder, at, types.intp, simd.INTS)
                     return builder.add(first, simd.lane_numbers(range(LANES)))
@@ -151,19 +162,29 @@ def loops(formula: Any, kinds: str) -> dict[str, Callable[..., None]]:
     """In the sums, `each` is a tuple as long as the results, and `size` is how many totals each result has."""
     fetch = _fetcher(kinds)
 
-    def evaluate(part: int, parts: int, grid: Grid, operands: Any, outs: Any) -> None:
-        elements = grid.outer * grid.middle * grid.inner
-        first, last = share(ceil_div(elements, LANES), part, parts)
-        at, stop = first * LANES, min(last * LANES, elements)
+    @inlined
+    def run(grid: Grid, operands: Any, outs: Any, at: int, stop: int, shift: int) -> None:
+        """Element `at` goes to `at + shift`."""
         row, left = at // grid.inner, at % grid.inner
         outer, middle = row // grid.middle, row % grid.middle
         while at < stop:
             right, origin = min(grid.inner, left + stop - at), at - left
             for inner in range(left, right, LANES):
                 vectors = fetch(operands, (outer, middle, inner), origin + inner, right - inner)
-                _put(outs, origin + inner, right - inner, formula(*vectors))
+                _put(outs, origin + inner + shift, right - inner, formula(*vectors))
             at, left = origin + right, 0
             outer, middle = _next_row(grid, outer, middle, 1)
+
+    def evaluate(part: int, parts: int, grid: Grid, operands: Any, outs: Any) -> None:
+        elements = grid.outer * grid.middle * grid.inner
+        first, last = share(ceil_div(elements, LANES), part, parts)
+        run(grid, operands, outs, first * LANES, min(last * LANES, elements), 0)
+
+    def produce(request: int, parts: int, grid: Grid, operands: Any, like: Array) -> None:
+        (start, count, runs, step, out_step), out = requested(request, like)
+        for number in range(runs):
+            at = start + number * step
+            run(grid, operands, (out,), at, at + count, number * out_step - at)
 
     def sum_rows(
         part: int, parts: int, grid: Grid, operands: Any, totals: Array, each: Any, size: int, steps: tuple[int, int]
@@ -199,4 +220,4 @@ def loops(formula: Any, kinds: str) -> dict[str, Callable[..., None]]:
             row += rows
             outer, middle = _next_row(grid, outer, middle, rows)
 
-    return {loop.__name__: loop for loop in (evaluate, sum_rows, sum_columns)}
+    return {loop.__name__: loop for loop in (evaluate, produce, sum_rows, sum_columns)}

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from torch_backprop.core.formulas import Reduction
 from torch_backprop.core.layout import Layout, dense_layout
 from torch_backprop.core.variants import as_tuple
 from torch_backprop.kernels import WITH_BFLOAT16, Planner, implements
-from torch_backprop.kernels.broadcasting import Operand, arrange, dense_like
+from torch_backprop.kernels.broadcasting import Access, Operand, arrange, dense_like
 from torch_backprop.kernels.cpu.pointwise.loops import (
     BITS,
     CONSTANT,
@@ -25,7 +26,7 @@ from torch_backprop.kernels.cpu.pointwise.loops import (
     Strided,
     loops,
 )
-from torch_backprop.kernels.cpu.runtime import allocation
+from torch_backprop.kernels.cpu.runtime import allocation, producers
 from torch_backprop.kernels.cpu.runtime.encoding import Buffer, Number, float_word
 from torch_backprop.kernels.cpu.runtime.launch import Kernel, Launch, parts_for
 from torch_backprop.kernels.cpu.runtime.reduction import add_rows
@@ -70,8 +71,7 @@ class Plan(NamedTuple):
         if out is not None:
             torch.autograd.graph.increment_version(out)
             results.insert(0, out)
-        words = [read(arg) for read, arg in zip(self.readers, args, strict=True)]
-        words += map(Tensor.data_ptr, results)
+        words = [*map(operator.call, self.readers, args), *map(Tensor.data_ptr, results)]
         if self.adding is None:
             self.launch(words)
         else:  # the first allocation holds every thread's sums
@@ -93,7 +93,7 @@ def plan(target: pointwise, reduction: Reduction | None, *args: Any) -> Plan:
     if signatures[0][3] not in WITH_BFLOAT16:
         raise Unsuitable
     source = vectorize(target.function)
-    return plan_for(source, signatures, _leading_layout(signatures), result_dtypes(source, signatures), reduction)
+    return plan_for(source, signatures, leading_layout(signatures), result_dtypes(source, signatures), reduction)
 
 
 def plan_for(*description: Any) -> Plan:
@@ -116,7 +116,7 @@ def signature_of(arg: Any, hashing: bool) -> Signature | None:
     return (kind, tensor.shape, tensor.stride(), tensor.dtype) if readable else None
 
 
-def _leading_layout(signatures: tuple[Signature, ...]) -> Layout:
+def leading_layout(signatures: tuple[Signature, ...]) -> Layout:
     """A packed mask cannot be rearranged, and an expanded gradient has no order of its own."""
     shape = tuple(signatures[0][1])
     full = [each for each in signatures if each[0] not in (FLOAT, INTEGER) and tuple(each[1]) == shape]
@@ -139,7 +139,45 @@ def result_dtypes(source: Vectorized, signatures: tuple[Signature, ...]) -> tupl
 
 @functools.cache
 def _kernel(source: Vectorized, loop: str, kinds: str) -> Kernel:
-    return Kernel(loops(source.function, kinds)[loop], f"{source.name}.{loop}", f"{kinds} {source.identity}")
+    body, entry = loops(source.function, kinds)[loop], {"entry": producers.entry} if loop == "produce" else {}
+    return Kernel(body, f"{source.name}.{loop}", f"{kinds} {source.identity}", **entry)  # type: ignore[arg-type]
+
+
+class Walk(NamedTuple):
+    """How the loops go through the operands and the result."""
+
+    grid: Grid
+    kinds: str
+    operands: tuple[Any, ...]
+    copies: tuple[tuple[int, Layout], ...]
+    result: Access
+
+
+def _bit_words(layout: Layout) -> Buffer:
+    return Buffer(padded_count(layout.elements) // LANES, torch.int16)
+
+
+def walk(signatures: Any, layout: Layout, result_layout: Layout) -> Walk | None:
+    tensors = [Operand(tuple(each[1]), each[2]) for each in signatures if each[0] == MOVING]
+    if any((Layout(*each[1:3]), each[3]) != (layout, 1) for each in signatures if each[0] == BITS):
+        return None
+    if (arrangement := arrange(layout, [*tensors, Operand(*result_layout)])) is None:
+        return None
+    others = {BITS: _bit_words(layout), POSITIONS: Number(int), FLOAT: Number(float), INTEGER: Number(int)}
+    kinds, operands, copies, accesses = "", [], [], iter(arrangement.accesses)
+    for slot, (kind, _, _, dtype) in enumerate(signatures):
+        access = next(accesses) if kind == MOVING else None
+        kinds += kind if access is None or access.moves else CONSTANT
+        operands.append(others[kind] if access is None else Strided(Buffer(access.extent, dtype), *access[:2]))
+        copies += [(slot, access.copy)] if access and access.copy else []
+    return Walk(Grid(*arrangement.sizes), kinds, tuple(operands), tuple(copies), next(accesses))
+
+
+def producer_for(source: Vectorized, signatures: Any, layout: Layout, dtype: torch.dtype) -> Callable[..., Tensor]:
+    found, readers = walk(signatures, layout, layout), [_WORD_OF[each[0]] for each in signatures]
+    assert found is not None
+    launch = _kernel(source, "produce", found.kinds).prepare(1, found.grid, found.operands, Buffer(0, dtype))
+    return lambda operands: launch.as_producer([*map(operator.call, readers, operands), 0])
 
 
 @functools.lru_cache(maxsize=4096)
@@ -147,31 +185,17 @@ def _plan(
     source: Vectorized, signatures: Any, layout: Layout, dtypes: Any, reduction: Reduction | None, *split: Any
 ) -> Plan | None:
     """None if no kernel fits. Calls that differ only in their numbers share it. `split` is what `parts_for` reads."""
-    result_layout = layout
-    tensors = [each for each in signatures if each[0] == MOVING]
-    masks = [each for each in signatures if each[0] == BITS]
-    if any((Layout(*each[1:3]), each[3]) != (layout, 1) for each in masks):
-        return None
+    result_layout, bit_words = layout, _bit_words(layout)
     if reduction is not None:
         shape = tuple(1 if dim in reduction.dims else size for dim, size in enumerate(layout.shape))
         result_layout = dense_like(layout, shape)
-    arrangement = arrange(layout, [*(Operand(tuple(each[1]), each[2]) for each in tensors), Operand(*result_layout)])
-    if arrangement is None:
+    if (found := walk(signatures, layout, result_layout)) is None:
         return None
-    grid = Grid(*arrangement.sizes)
-    if (masks or torch.bool in dtypes) and grid.inner % LANES and grid.inner < layout.elements:
+    grid, kinds, operands, copies, target = found
+    if torch.bool in dtypes and grid.inner % LANES and grid.inner < layout.elements:
         return None  # a row would start in the middle of a word of bits
 
-    bit_words = Buffer(padded_count(layout.elements) // LANES, torch.int16)
-    others = {BITS: bit_words, POSITIONS: Number(int), FLOAT: Number(float), INTEGER: Number(int)}
-    kinds, operands, copies, accesses = "", [], [], iter(arrangement.accesses)
-    for slot, (kind, _, _, dtype) in enumerate(signatures):
-        access = next(accesses) if kind == MOVING else None
-        kinds += kind if access is None or access.moves else CONSTANT
-        operands.append(others[kind] if access is None else Strided(Buffer(access.extent, dtype), *access[:2]))
-        copies += [(slot, access.copy)] if access and access.copy else []
-
-    parts, target = parts_for(math.ceil(layout.elements / LANES), layout.elements, grain=1 << 15), next(accesses)
+    parts = parts_for(math.ceil(layout.elements / LANES), layout.elements, grain=1 << 15)
     results: list[tuple[Any, ...]]
     if reduction is None:
         loop, adding = "evaluate", None
@@ -186,8 +210,8 @@ def _plan(
         kept = [dim for dim in range(len(layout.shape)) if keepdim or dim not in dims]
         total = *(tuple(each[dim] for dim in kept) for each in result_layout), torch.float32
         results = [((parts * row,), (1,), torch.float64), *[total] * count]
-    launch = _kernel(source, loop, kinds).prepare(parts, grid, tuple(operands), *outs)
+    launch = _kernel(source, loop, kinds).prepare(parts, grid, operands, *outs)
     masks_at = tuple(slot for slot, each in enumerate(dtypes) if each is torch.bool)
     allocators = tuple(allocation.allocator(*result) for result in results)
     readers = tuple(_WORD_OF[each[0]] for each in signatures)
-    return Plan(launch, readers, tuple(copies), allocators, masks_at, layout, dtypes[0], adding)
+    return Plan(launch, readers, copies, allocators, masks_at, layout, dtypes[0], adding)

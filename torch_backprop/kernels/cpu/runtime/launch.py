@@ -126,7 +126,7 @@ def _without_closure(body: Any) -> Any:
     return names[body.__name__]
 
 
-def _compile(body: Any, identity: str, description: Any) -> tuple[Any, int, Any]:
+def _compile(body: Any, entry: Any, identity: str, description: Any) -> tuple[Any, int, Any]:
     """The function that threads enter, the body's address, and what keeps that alive."""
     if numba.config.DISABLE_JIT:
         raise RuntimeError("NUMBA_DISABLE_JIT is set")
@@ -139,9 +139,10 @@ def _compile(body: Any, identity: str, description: Any) -> tuple[Any, int, Any]
             lambda function, cache: numba.njit(arguments, cache=cache, **simd.OPTIONS)(function),
         )
         result = compiled.overloads[arguments]
+        signature = "void(int64)" if entry is _entry else "int64(int64, int64)"
         entry = caching.compiled(
-            simd.renamed(_entry, digest, {"CALL_BODY": caller(result.signature)}),
-            lambda function, cache: numba.cfunc("void(int64)", cache=cache, _nrt=False)(function),
+            simd.renamed(entry, digest, {"CALL_BODY": caller(result.signature)}),
+            lambda function, cache: numba.cfunc(signature, cache=cache, _nrt=False)(function),
         )
         return entry, result.library.get_pointer_to_function(result.fndesc.llvm_func_name), compiled
 
@@ -161,6 +162,11 @@ class Launch:
         """From now on, the address at each of these places in the program is the late word with that number."""
         for place, late_word in late_words.items():
             self._words[place], self._words[place + 1] = CALL_WORDS + late_word, 0
+
+    def as_producer(self, late_words: Sequence[int]) -> torch.Tensor:
+        """The words of a call, after the address to call. See `producers.py`."""
+        words = array.array("q", [self._compiled.address, 1, 0, 0, self._program, 0, 0, 0, 0, 0, *late_words])
+        return torch.frombuffer(words, dtype=torch.int64)
 
     def __call__(self, late_words: Sequence[int] = ()) -> bool:
         """`late_words` has one for each `Buffer` and `Number`, in order. False if the kernel declined."""
@@ -186,9 +192,11 @@ class Kernel:
     A `frugal` one, whose scratch space grows with its tensors, raises `Unsuitable` where that would outgrow them.
     """
 
-    def __init__(self, body: Callable[..., Any], name: str = "", identity: str = "", frugal: bool = True) -> None:
+    def __init__(
+        self, body: Callable[..., Any], name: str = "", identity: str = "", frugal: bool = True, entry: Any = _entry
+    ) -> None:
         self.name = name or f"{body.__module__.rpartition('.cpu.')[2]}.{body.__name__.lstrip('_')}"
-        self.body, self.frugal = body, frugal
+        self.body, self.frugal, self.entry = body, frugal, entry
         self.identity = f"{body.__module__}.{body.__qualname__} {identity}"
         self._compiled: dict[Any, Any] = {}
 
@@ -198,7 +206,7 @@ class Kernel:
     def _launch_of(self, encoding: Encoding) -> Launch:
         if encoding.description not in self._compiled:
             try:
-                found = _compile(self.body, self.identity, encoding.description)
+                found = _compile(self.body, self.entry, self.identity, encoding.description)
             except Exception as error:
                 found = error.with_traceback(None)  # type: ignore[assignment]
             self._compiled.setdefault(encoding.description, found)

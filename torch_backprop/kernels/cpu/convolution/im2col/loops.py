@@ -16,6 +16,7 @@ from torch_backprop.kernels.cpu.runtime import simd
 from torch_backprop.kernels.cpu.runtime.images import Images
 from torch_backprop.kernels.cpu.runtime.launch import Kernel, ceil_div, share
 from torch_backprop.kernels.cpu.runtime.prefetch import clear_queue
+from torch_backprop.kernels.cpu.runtime.producers import produce
 from torch_backprop.kernels.cpu.runtime.simd import LANES, Array, fill, inlined, store
 
 
@@ -169,6 +170,17 @@ def scatter(
                     put(fields, dx, offset + channel, channels, bias)
 
 
+@inlined
+def _produce(producer: Array, x: Images, channel: int, channels: int, first: int, columns: int, to: Unfolded) -> None:
+    """`unfold`, for one tap that reads every pixel."""
+    done = 0
+    while done < columns:
+        image, pixel = divmod(first + done, x.pixels)
+        start, count = image * x.image_step + channel * x.pixels + pixel, min(columns - done, x.pixels - pixel)
+        produce(producer, start, count, channels, x.pixels, to.data, done, to.row_step)
+        done += count
+
+
 @Kernel
 def correlate(
     part: int,
@@ -182,8 +194,9 @@ def correlate(
     buffer: Array,
     sums: Matrix,
     queue: Array,
+    producer: Array,
 ) -> None:
-    """`dweight` has a gradient for each piece."""
+    """`dweight` has a gradient for each piece. With a producer, x only says where to prefetch."""
     depth = split.inputs * fields.taps
     forget_runs(fields), forget_runs(gradients)
     for job in range(*_my_jobs(split, part, parts)):
@@ -203,7 +216,10 @@ def correlate(
                 if right - left > split.columns or channel == top * split.channels:
                     list_runs(gradients, dy, first, columns)
                     unfold(dy, group * split.outputs, split.outputs, gradients)
-                unfold(x, group * split.inputs + channel, channels, fields)
+                if len(producer):
+                    _produce(producer, x, group * split.inputs + channel, channels, first, columns, fields)
+                else:
+                    unfold(x, group * split.inputs + channel, channels, fields)
                 packed = pack(Matrix(fields.data, 0, 1, fields.row_step), columns, channels * fields.taps, buffer)
                 sizes = split.outputs, columns, channels * fields.taps
                 multiply(_as_matrix(gradients), packed, sums, *sizes, first > left, queue)

@@ -14,7 +14,7 @@ from torch_backprop.kernels.cpu.convolution.im2col import loops
 from torch_backprop.kernels.cpu.convolution.im2col.loops import Split
 from torch_backprop.kernels.cpu.convolution.im2col.unfolding import Axes, axes_of, one_tap, unfolded
 from torch_backprop.kernels.cpu.matmul.microkernel import PANEL, packed_size, scratch_matrix
-from torch_backprop.kernels.cpu.runtime import allocation
+from torch_backprop.kernels.cpu.runtime import allocation, producers
 from torch_backprop.kernels.cpu.runtime.encoding import Scratch
 from torch_backprop.kernels.cpu.runtime.images import Images
 from torch_backprop.kernels.cpu.runtime.launch import parts_for
@@ -95,7 +95,7 @@ def convolve_transposed(dy: Images, weight: Tensor, bias: Tensor, geometry: Geom
     return dx.data
 
 
-def weight_gradient(dy: Images, x: Images, shape: tuple[int, ...], geometry: Geometry) -> Tensor:
+def weight_gradient(dy: Images, x: Images, shape: tuple[int, ...], geometry: Geometry, producer: Tensor | None = None) -> Tensor:
     axes, groups = axes_of(x.data.shape, dy.data.shape, shape, geometry), geometry.groups
     inputs, outputs, total, taps = shape[1], shape[0] // groups, dy.count * dy.pixels, math.prod(shape[2:])
     threads = _threads(dy, shape)
@@ -112,7 +112,6 @@ def weight_gradient(dy: Images, x: Images, shape: tuple[int, ...], geometry: Geo
     split = Split(groups, inputs, outputs, slices, pieces, columns, channels, _is_padded(axes), unit)
     scratch = unfolded(axes, channels, columns, False), unfolded(one_tap(dy.pixels), outputs, columns, False)
     dweight, packed = allocation.dense(pieces * shape[0], *shape[1:]), Scratch(packed_size(columns, channels * taps))
-    loops.correlate(
-        threads, x, dy, dweight, split, *scratch, packed, scratch_matrix(outputs, channels * taps), prefetch_queue()
-    )
+    sums = scratch_matrix(outputs, channels * taps)
+    loops.correlate(threads, x, dy, dweight, split, *scratch, packed, sums, prefetch_queue(), producers.or_none(producer))
     return summed(dweight, shape)
