@@ -45,7 +45,8 @@ def gelu(x: Tensor) -> Tensor:
 
 @pointwise
 def gelu_backward(dy: Tensor, x: Tensor) -> Tensor:
-    return dy * (0.5 * (1 + torch.erf(SQRT_HALF * x)) + x * NORMAL_PEAK * torch.exp(-0.5 * x * x))
+    u = SQRT_HALF * x
+    return dy * (0.5 * (1 + torch.erf(u)) + x * NORMAL_PEAK * torch.exp(-u * u))
 
 
 class GELUFunction(Function):

@@ -155,8 +155,26 @@ def store_lanes(context: Any, builder: Any, kind: Any, array: Any, at: Any, coun
         builder,
         count,
         lambda: builder.store(vector, pointer, align=1),
-        lambda: call_llvm(builder, f"masked.store.{_mangled(vector.type)}.p0", ir.VoidType(), args),
+        lambda: (
+            call_llvm(builder, f"masked.store.{_mangled(vector.type)}.p0", ir.VoidType(), args)
+            if AVX512
+            else _store_in_pieces(builder, vector, pointer, count)
+        ),
     )
+
+
+def _store_in_pieces(builder: Any, vector: Any, pointer: Any, count: Any) -> None:
+    """Eight lanes, four, two and one, as `count` has them. AMD's masked stores are microcoded, and ARM has none."""
+    with builder.if_then(builder.icmp_signed(">", count, index(0))):
+        pointer = builder.bitcast(pointer, vector.type.element.as_pointer())
+        for size in (8, 4, 2, 1):
+            lanes = [ir.Constant(ir.VectorType(_INT, size), list(range(at, at + size))) for at in (0, size)]
+            low, high = (builder.shuffle_vector(vector, vector, each) for each in lanes)
+            taken = builder.and_(count, index(size))
+            is_taken = builder.icmp_signed("!=", taken, index(0))
+            with builder.if_then(is_taken):
+                builder.store(low, builder.bitcast(pointer, low.type.as_pointer()), align=1)
+            vector, pointer = builder.select(is_taken, high, low), builder.gep(pointer, [taken])
 
 
 def _constant(value: int) -> Any:
@@ -493,17 +511,6 @@ def clamped(typer: Any, vector: Any, low: Any, high: Any) -> Any:
         return builder.select(builder.fcmp_ordered("<", high, x), high, x)
 
     return FLOATS(vector, low, high), generate
-
-
-@intrinsic
-def scale_by_power_of_two(typer: Any, vector: Any, exponent: Any) -> Any:
-    """Only with AVX-512."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        options = [args[0], ir.IntType(LANES)(-1), _INT(4)]  # every lane, and the usual rounding
-        return call_llvm(builder, "x86.avx512.mask.scalef.ps.512", args[0].type, [*args, *options])
-
-    return FLOATS(FLOATS, FLOATS), generate
 
 
 def load_each(vectors: int) -> Any:

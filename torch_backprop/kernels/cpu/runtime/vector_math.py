@@ -31,19 +31,15 @@ def _exp_parts(x: Vector) -> tuple[Vector, Vector]:
 
 
 @inlined
-def _scale_in_two_steps(x: Vector, n: Vector) -> Vector:
-    top = n > 127.0
-    return where(top, 2 * x, x) * _power_of_two(n - top)
-
-
-_times_power_of_two = simd.scale_by_power_of_two if simd.AVX512 else _scale_in_two_steps
-
-
-@inlined
 def exp(x: Vector) -> Vector:
-    """Results below 1e-38 become 0, because making a subnormal number is very slow."""
-    n, series = _exp_parts(simd.clamped(x, -87.3, 89.0))
-    return where(x < -87.3, 0.0, _times_power_of_two(1 + series, n))
+    """2^(n - 1) times a polynomial fitted to 2 exp(r). Results below 2e-38 become 0, since subnormals are very slow."""
+    x = simd.clamped(x, -87.5, 89.0)
+    biased = x * (1 / math.log(2)) + (_INTEGER_IN_LOW_BITS + 126)
+    n = biased - (_INTEGER_IN_LOW_BITS + 126)
+    r = x - n * _LN2_HIGH - n * _LN2_LOW
+    s = r * r
+    rest = (0.99999987 + r * 0.33333041) + s * ((0.083336776 + r * 0.016737431) + s * 0.0027629204)
+    return (2 + (2 * r + s * rest)) * reinterpreted(reinterpreted(biased) << 23)
 
 
 @inlined
