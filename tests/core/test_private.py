@@ -98,3 +98,11 @@ def test_private_names_stay_in_one_file():
 def test_importing_loads_no_heavy_library():
     heavy = ["numba", "tensorboard", "torchvision", "sklearn", "matplotlib", "torch._dynamo", "sympy"]
     python("-c", f"import sys, torch_backprop; loaded = set({heavy}) & set(sys.modules); assert not loaded, loaded")
+
+
+def test_a_guard_notices_all_but_the_values():
+    x = torch.ones(3, 3)
+    guard = private.guard_for([x])
+    assert guard(torch.zeros(3, 3))
+    others = x.T, x[:2], x.double(), x.to("meta"), x.to_sparse(), torch._neg_view(x), torch.nn.Parameter(x, False)
+    assert not any(map(guard, (*others, x.clone().requires_grad_(), torch._efficientzerotensor(3, 3))))

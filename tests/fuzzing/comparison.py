@@ -6,6 +6,7 @@ float64 and with its last bits disturbed, to see how much of that difference the
 """
 
 import contextlib
+import functools
 import warnings
 from dataclasses import dataclass, field
 from unittest import mock
@@ -16,13 +17,14 @@ from torch import Tensor, nn
 import torch_backprop as tb
 from tests.fuzzing import vocabulary
 from tests.fuzzing.builder import variables
-from tests.helpers import Call, watch_backward
+from tests.helpers import Call
 from torch_backprop.core import devices
 from torch_backprop.core.state import state as thread_state
 from torch_backprop.inspection.isolation import tensors_in
 from torch_backprop.kernels import chains
+from torch_backprop.kernels.cpu.matmul import zero_rows
 from torch_backprop.kernels.cpu.pointwise import composition
-from torch_backprop.memory import recipes
+from torch_backprop.memory import backward, policy, recipes
 
 # By norm. PyTorch's Hardsigmoid has a float32 constant, even in float64.
 TOLERANCE = {torch.float64: 1e-7, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -102,8 +104,8 @@ def _backward(program, outputs, leaves):
     def gradients(outputs, dys, sources, **options):
         return torch.autograd.grad(outputs, sources, dys, materialize_grads=True, **options)
 
-    if how == "accumulate":
-        for _ in range(2):
+    if how in ("accumulate", "unwatched"):
+        for _ in range(1 + (how == "accumulate")):
             torch.autograd.backward(outputs, dys, retain_graph=True)
         retained = {f"output {number}": y for number, y in enumerate(outputs) if y.retains_grad}
         return {name: torch.zeros_like(x) if x.grad is None else x.grad for name, x in (leaves | retained).items()}
@@ -115,6 +117,12 @@ def _backward(program, outputs, leaves):
         weights = [vocabulary.normal(70, each.shape).bfloat16().to(each) for each in again]
         found |= {f"{name}, twice": each for name, each in zip(leaves, gradients(again, weights, sources), strict=True)}
     return found
+
+
+def _noting(ran, ctx, dys):
+    """A hook on each node would keep them from fusing."""
+    ran.append(ctx._forward_cls.__name__)
+    return backward.run(ctx, dys)
 
 
 def execute(program, side, leader=None, seed=0, salt=0):
@@ -132,9 +140,9 @@ def execute(program, side, leader=None, seed=0, salt=0):
     try:
         with thread_state.changed("audit", []) as entries, hooks:
             outputs = model(*given.values())
-        run.ran, run.replays = watch_backward(outputs), sum(bool(each() and each().plan) for each in entries)
-        run.failure = ("backward", None)
-        gradients = _backward(program, outputs, {name: x for name, x in state.items() if x.requires_grad})
+        run.replays, run.failure = sum(bool(each() and each().plan) for each in entries), ("backward", None)
+        with mock.patch.object(policy, "run_backward", functools.partial(_noting, run.ran)):
+            gradients = _backward(program, outputs, {name: x for name, x in state.items() if x.requires_grad})
     except Exception as error:
         run.failure = (run.failure[0] if run.failure else "the end of forward", error.with_traceback(None))
         return run
@@ -240,11 +248,12 @@ def compare(program):
     """Raises `Difference`. Returns our run, or None if stock PyTorch refuses the program."""
     # On an accelerator, PyTorch may get about half the calls. Its noise would not be the noise that we expect.
     small = 300_000 if len(program.forward) % 3 == 0 and "seeded" not in "".join(program.forward) else 0
-    chainer = composition.CHAINER._replace(patience=len(program.forward) % 4)  # at 0, a replay is one kernel at once
+    chainer = composition.CHAINER._replace(patience=len(program.forward) % 4)  # at 0, kernels are fused at once
     with (
         warnings.catch_warnings(),
         mock.patch.object(devices, "small_bytes", return_value=small),
         mock.patch.dict(chains.chainers, cpu=chainer),
+        mock.patch.multiple(zero_rows, _WORTHWHILE_MULTIPLICATIONS=0, _MOVE=0),
     ):
         warnings.simplefilter("ignore")
         warnings.filterwarnings("error", ".*runs as written")

@@ -16,7 +16,8 @@ from torch_backprop.inspection.isolation import tensors_in
 # Kernels and replay run from 65,536 elements. Buffers are recycled from 4 MiB, and replays fused from 8 MiB.
 SHAPES = ((4, 32, 24, 24), (8, 16, 23, 23), (2, 48, 27, 26), (32, 8, 16, 16), (16, 64, 8, 8), (3, 20, 33, 35))
 SMALL, LARGE = (2, 8, 8, 9), (16, 32, 64, 64)
-BACKWARDS = ("once", "once", "accumulate", "twice", "partial", "double", "save_on_cpu")
+# Only the second lets a gradient pass between nodes uncomputed.
+BACKWARDS = ("once", "unwatched", "unwatched", "accumulate", "twice", "partial", "double", "save_on_cpu")
 
 FUNCTIONS = sorted({family(each) for each in SPELLINGS})
 
@@ -198,7 +199,33 @@ def promoted(b):
     return saver(b)
 
 
+def fused(b):
+    """Layers whose backward passes share a kernel, perhaps with a hook or a second use between them."""
+    for step in (norm, *[b.one_of(cheap, hook, arithmetic, cheap, gated) for _ in range(b.integer(1, 3))]):
+        if not 0 < b[result := step(b)].numel() <= 4 * b[b.values[0]].numel() + 2**18:
+            return result
+        b.values.append(result)
+    return saver(b)
+
+
+def gated(b):
+    x = b.value()
+    return b.let(b.routed("torch.mul", x, f"{x}.mean(-1, keepdim=True).cos()"))
+
+
+def padded(b):
+    """Only some rows of a layer's output have a gradient."""
+    name = b.one_of("linear", "linear", "scaled_dot_product_attention", "layer_norm", "matmul")
+    x = call(b, spelling(b, name))
+    if b[x].dim() < 2:
+        return x
+    rows = b[x].shape[-2]
+    mask = b.integers(0, b.integer(2, 5), (*b[x].shape[:-1], 1))
+    return b.let(b.one_of(f"{x} * ({mask} == 0)", f"{x}[..., :{rows // 2 + 1}, :]", f"{x}[..., {rows // 2}, :]"))
+
+
 STEPS = (
+    *(fused, fused, padded),
     *(replayed, replayed, replayed, promoted),
     *(anything, arithmetic, norm, saver, cheap, anything, arithmetic, anything, view, other, edit, anything, saver),
     *(layer, hook, norm, cheap, anything, arithmetic, edit, checkpointed, residual_in_place, swapped),

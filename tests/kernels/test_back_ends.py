@@ -16,6 +16,7 @@ from torch_backprop.core.variants import as_tuple
 from torch_backprop.kernels import ACCELERATOR, Planner
 from torch_backprop.kernels.aten import attention, linear
 from torch_backprop.kernels.aten import pointwise as slices
+from torch_backprop.kernels.cpu.matmul import zero_rows
 from torch_backprop.kernels.failures import Unsuitable
 from torch_backprop.layers import arithmetic
 from torch_backprop.memory.packing import pack, unpack
@@ -57,8 +58,12 @@ def left_to_pytorch(target, implementation):
     return implementation.device == "cuda" and target in (arithmetic.identity, arithmetic.multiply_backward)
 
 
+# Those that fuse are compared in `memory/test_backward.py`, and the one that skips rows in `cpu/test_matmul.py`.
 PAIRS = [
-    (target, each) for target in formulas() for each in target.implementations if not left_to_pytorch(target, each)
+    (target, each)
+    for target in formulas()
+    for each in target.implementations
+    if not (left_to_pytorch(target, each) or each.fuses or each.kernel is zero_rows.plan)
 ]
 
 

@@ -77,9 +77,14 @@ def _entrance(module: Module, previous: Callable[..., Any] | None) -> Any:
     def entrance(*args: Any, **kwargs: Any) -> Any:
         module = reference()
         settings = STOCK if module is None else module.__dict__.get(SETTINGS, STOCK)
-        if not (  # Decoding makes a thousand small calls for each token, which leaves no time to call a helper.
-            is_grad_enabled()
-            or module is None
+        # Decoding makes a thousand small calls for each token, which leaves no time to call a helper.
+        if is_grad_enabled():
+            if not (is_dynamo_compiling() or settings.rules or previous is not None or compiler_callback() is not None):
+                is_inner = state.watch is not None and settings.scope == state.scope and routing.is_innermost()
+                if is_inner and module is not None and module.training:
+                    return type(module).forward(module, *args, **kwargs)
+        elif not (
+            module is None
             or settings.rules
             or is_dynamo_compiling()
             or compiler_callback() is not None

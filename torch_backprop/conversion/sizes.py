@@ -32,6 +32,8 @@ def _is_unedited(twin: Any) -> bool:
 
 def is_left_to_stock(twin: Callable[..., Any], args: Sequence[Any]) -> bool:
     first: Any = args[0] if args else None
+    if type(first) is Tensor and first.is_cpu and paths.policy_as_set() is None:
+        return False
     parts = 1
     if type(first) in (list, tuple) and first:  # they are joined
         first, parts = first[0], len(first)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import FunctionCtx
+from torch.autograd.function import FunctionCtx, FunctionMeta
 from torch.compiler import is_dynamo_compiling
 
 from torch_backprop.core import extensions, private
@@ -62,8 +62,12 @@ def _save_for_backward(ctx: Any, *values: Any) -> None:
     FunctionCtx.save_for_backward(ctx, *extensions.memory.pack_saved(ctx, values))
 
 
-def _saved_tensors(ctx: Any, read: Any = vars(private.CONTEXT)["saved_tensors"].__get__) -> tuple[Any, ...]:
-    tensors = extensions.memory.deferred_saved(ctx, read) if ctx.has_plans and state.deferring is ctx else read(ctx)
+_unpack = private.CONTEXT.saved_tensors.__get__
+
+
+def _saved_tensors(ctx: Any) -> tuple[Any, ...]:
+    defers = ctx.has_plans and state.deferring is ctx
+    tensors = extensions.memory.deferred_saved(ctx, _unpack) if defers else _unpack(ctx)
     return tensors if ctx.packings is None else extensions.memory.unpack_saved(ctx, tensors)
 
 
@@ -87,7 +91,16 @@ _CONTEXT_MEMBERS = {
 }
 
 
-class Function(torch.autograd.Function):
+class _FunctionMeta(FunctionMeta):
+    """Autograd makes a context class for each Function. Ours are handed over to `memory`."""
+
+    def __init__(cls, *args: Any) -> None:
+        super().__init__(*args)
+        for name, member in _CONTEXT_MEMBERS.items():
+            setattr(private.context_class(cls), name, member)
+
+
+class Function(torch.autograd.Function, metaclass=_FunctionMeta):
     """An op with a hand-coded backward pass. Run it with `core.apply`.
 
     The class attributes opt in to shared machinery. `replayable`, `joins_inputs` and `overwrites` are promises about
@@ -139,17 +152,6 @@ class Function(torch.autograd.Function):
     @staticmethod
     def widens() -> bool:
         return False
-
-    @classmethod
-    def apply(cls, *args: Any, **kwargs: Any) -> Any:
-        """Autograd makes a context class for each Function. On first use, ours are handed over to `memory`."""
-        if not hasattr(context := private.context_class(cls), "packings"):
-            for name, member in _CONTEXT_MEMBERS.items():
-                setattr(context, name, member)
-        return super().apply(*args, **kwargs)
-
-
-private.never_compile_alone(Function.apply.__code__)
 
 
 def is_replayable(op: type[Function]) -> bool:

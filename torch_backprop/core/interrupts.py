@@ -31,7 +31,15 @@ def with_setting(
 
 
 def with_attribute(owner: object, name: str, value: Any, function: Callable[..., Any], *args: Any) -> Any:
-    return with_setting(functools.partial(setattr, owner, name), getattr(owner, name), value, function, *args)
+    before = getattr(owner, name)
+    try:
+        setattr(owner, name, value)
+        result = function(*args)
+        setattr(owner, name, before)
+    except BaseException:
+        setattr(owner, name, before)
+        raise
+    return result
 
 
 def without_gradients(function: Callable[..., Any], *args: Any) -> Any:

@@ -66,8 +66,19 @@ def eager() -> bool:
     return not (is_compiling() or private.watched())
 
 
+_known_plain: set[int] = set()  # dispatch keys
+
+
 def plain(tensor: Tensor) -> bool:
     """Is this an ordinary tensor whose values lie in its storage?"""
+    if type(tensor) is not Tensor:
+        return _is_plain(tensor)
+    if (keys := private.dispatch_keys(tensor)) not in _known_plain and _is_plain(tensor):
+        _known_plain.add(keys)
+    return keys in _known_plain
+
+
+def _is_plain(tensor: Tensor) -> bool:
     kind = type(tensor)
     return (
         (kind is Tensor or kind is Parameter or not private.overrides_operators(kind))

@@ -68,15 +68,22 @@ def tracer_active() -> bool:
     )
 
 
+_WATCHERS = (
+    _C._are_functorch_transforms_active,
+    _C._len_torch_dispatch_stack,
+    _C._is_tracing,
+    functools.partial(_C._dispatch_tls_is_dispatch_key_included, _PRE_DISPATCH),
+)
+
+
 def watched() -> bool:
     """`transforms_active() or tracer_active()`."""
-    return bool(
-        _C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or _C._len_torch_dispatch_stack()
-        or _C._is_tracing()
-        or _C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
-    )
+    return any(map(operator.call, _WATCHERS)) or forward_ad._current_level >= 0
+
+
+def dispatch_keys(tensor: Tensor) -> int:
+    """They tell its device, its layout and every kind of wrapping."""
+    return _C._dispatch_keys(tensor).raw_repr()
 
 
 def has_own_memory(tensor: Tensor) -> bool:
@@ -216,9 +223,12 @@ def clamp_passes_at_its_bound() -> bool:
         return bool(x.clamp_min(0).grad_fn(torch.ones_like(x)))  # type: ignore[misc, operator]
 
 
+_UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
+
+
 def unsafe_view(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """A view that autograd takes for a new tensor."""
-    return torch.ops.aten._unsafe_view(tensor, shape)
+    return _UNSAFE_VIEW(tensor, shape)
 
 
 def aten(name: str) -> Callable[..., Any]:
@@ -307,6 +317,14 @@ def move_to_new_storage(tensor: Tensor) -> None:
 
 # From a storage's handle: one for the Python object, and one for each tensor that lies in the storage.
 storage_users: Callable[[int], int] = _optional("_C._storage_Use_Count")
+
+_TensorGuards = _optional("_C._dynamo.guards.TensorGuards")
+
+
+def guard_for(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """One call that asks whether other tensors are like these in all but their values, and are all different."""
+    return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
 
 # The references to a tensor that C++ holds.
 tensor_users: Callable[[Tensor], int] = _optional("Tensor._use_count")

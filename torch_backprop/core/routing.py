@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.utils.checkpoint
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from torch_backprop.core import extensions, private
@@ -69,10 +70,19 @@ def in_scope(scope: Scope, function: Any, args: Any, kwargs: dict[str, Any]) -> 
     return wanted and twin_of(function) not in scope.excluded
 
 
+# These neither write to a tensor nor save one, and models call them all the time.
+_INERT = frozenset(
+    [getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "T", "mT")]
+    + [getattr(Tensor, name) for name in ("dim", "size", "numel", "is_contiguous", "contiguous", "view", "reshape")]
+    + [getattr(Tensor, name) for name in ("permute", "transpose", "unsqueeze", "squeeze", "expand", "unbind", "chunk")]
+    + [getattr(Tensor, name) for name in ("split", "__getitem__", "to", "float", "type_as", "sum", "mean", "__neg__")]
+)
+
+
 class _Routing(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling() or function in _INERT:
             return function(*args, **kwargs)
         scope, rules = state.scope, state.rules
         if rules is not None and rules.want(function):

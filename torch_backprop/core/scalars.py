@@ -1,9 +1,12 @@
 """Making a call's arguments plain, so that no functional, formula or kernel need know how else to write a number."""
 
+import functools
 import math
 import numbers
+import operator
 import typing
 from collections.abc import Callable
+from itertools import chain, compress
 from typing import Any
 
 import numpy
@@ -15,6 +18,8 @@ from torch_backprop.core import paths
 
 EVERYDAY = 65504
 """Every floating-point dtype holds a number up to this size."""
+
+_IS_EVERYDAY = functools.partial(operator.ge, EVERYDAY)
 
 Slots = frozenset[int | str]
 
@@ -28,6 +33,29 @@ def option_slots(functional: Callable[..., Any]) -> Slots:
         if kinds & {int, float, bool} and Tensor not in kinds:
             slots |= {name, place} if place < code.co_argcount else {name}
     return frozenset(slots)
+
+
+_TRAITS = operator.attrgetter("layout", "is_nested", "dtype.is_complex")
+_DENSE, _NUMBERS = frozenset([(torch.strided, False, False)]), frozenset((int, float))
+
+
+@functools.lru_cache(maxsize=1024)
+def _sorted_out(options: Slots, names: tuple[str, ...], *kinds: type) -> list[list[bool]] | None:
+    """Which arguments are tensors, which numbers, and which sequences. None if any is something else."""
+    groups = [[kind in group for kind in kinds] for group in ((Tensor, torch.nn.Parameter), _NUMBERS, (tuple, list))]
+    slots = *range(len(kinds) - len(names)), *names
+    others = {kind for kind, *found in zip(kinds, *groups, strict=True) if not any(found)}
+    return groups if others <= {type(None), bool, str} and options.isdisjoint(compress(slots, groups[0])) else None
+
+
+def are_plain(options: Slots, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Are these just dense tensors and everyday numbers, as they nearly always are? Its loops are in C."""
+    values = *args, *kwargs.values()
+    groups = _sorted_out(options, tuple(kwargs), *map(type, values))
+    if groups is None or not _DENSE.issuperset(map(_TRAITS, compress(values, groups[0]))):
+        return False
+    found = *compress(values, groups[1]), *chain.from_iterable(compress(values, groups[2]))
+    return _NUMBERS.issuperset(map(type, found)) and all(map(_IS_EVERYDAY, map(abs, found)))
 
 
 def as_plain(value: Any, is_option: bool, dtype: torch.dtype) -> Any:

@@ -14,7 +14,7 @@ from torch_backprop.core import devices, extensions, private
 from torch_backprop.core.function import Function
 from torch_backprop.core.interrupts import without_autocast
 from torch_backprop.core.routing import OPS, past_the_mode, route
-from torch_backprop.core.scalars import EVERYDAY, Slots, as_plain, option_slots
+from torch_backprop.core.scalars import EVERYDAY, Slots, are_plain, as_plain, option_slots
 from torch_backprop.core.state import state
 
 P = ParamSpec("P")
@@ -81,8 +81,10 @@ def twin(
             result: Any = NotImplemented
             stays_stock = private.exporting() if compiling else private.jit_tracing() or state.stock_only
             if x is not None and x.dtype in _FLOATS and not stays_stock:
-                given = _prepared(enumerate(args), args, options, x)
-                named = _prepared(kwargs.items(), kwargs, options, x) if kwargs else kwargs
+                given, named = args, kwargs
+                if compiling or not are_plain(options, args, kwargs):
+                    given = _prepared(enumerate(args), args, options, x)
+                    named = _prepared(kwargs.items(), kwargs, options, x) if kwargs else kwargs
                 if given is None or named is None or x.numel() == 0:
                     pass
                 elif autocast is not None and private.autocast_active():

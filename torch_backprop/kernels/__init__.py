@@ -9,9 +9,10 @@ signature by raising `Unsuitable`.
 import functools
 import importlib
 import importlib.util
+import operator
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -35,6 +36,7 @@ ACCELERATOR = "accelerator"  # any device but the CPU
 BACK_ENDS = {"cpu": "cpu", "cuda": "triton"}  # by device, loaded on first use. `aten` serves every device.
 _LOADED_FROM = 16  # elements; no device's kernel takes fewer
 _SIGNATURES = 1024  # remembered for each formula
+_ALWAYS = functools.partial(bool, True)
 
 
 class Planner(NamedTuple):
@@ -113,7 +115,7 @@ def load(device: str) -> None:
 class Choice:
     """The kernels that suit one signature. It holds until something that the formula reaches is replaced."""
 
-    def __init__(self, target: Any, args: tuple[Any, ...], tensors: list[Tensor], policy: str) -> None:
+    def __init__(self, target: Any, args: tuple[Any, ...], tensors: Sequence[Tensor], policy: str) -> None:
         device = next((each.device.type for each in tensors if not each.is_cpu), "cpu")
         devices = [each for each in devices_for(device, policy) if not (state.stock_rounding and each in BACK_ENDS)]
         sizes = [each.numel() for each in tensors] or [0]
@@ -125,16 +127,16 @@ class Choice:
         listed = [each for each in target.implementations if each.fuses == fuses]
         suited = [each for device in devices for each in listed if each.device == device and size >= each.least]
         suited = [each for each in suited if each.dtypes is None or floats.issubset(each.dtypes)]
-        self.reach = edits.reach(target, args, sum([each.compiles for each in suited], ())) if suited else None
-        if self.reach and not all(each.from_source for each in suited) and (edited := self.reach.edited):
+        reach = edits.reach(target, args, sum([each.compiles for each in suited], ())) if suited else None
+        self.is_current = reach.is_current if reach else _ALWAYS
+        if reach and not all(each.from_source for each in suited) and (edited := reach.edited):
             suited = [each for each in suited if each.from_source]
             if not any(each.device for each in suited):
                 failures.report_edit(edited, target.__name__)
         self.name, self.fuses = target.__name__, fuses
         self.kernels: dict[Implementation, Any] = {each: each.kernel for each in suited}
 
-    def run(self, args: tuple[Any, ...], tensors: list[Tensor], watched: bool, out: Tensor | None) -> Any:
-        in_memory = not watched and paths.in_memory(tensors)
+    def run(self, args: tuple[Any, ...], tensors: Sequence[Tensor], in_memory: bool, out: Tensor | None) -> Any:
         for each, kernel in self.kernels.items():
             if not (
                 in_memory or each.differentiable or (each.device == ACCELERATOR and paths.needs_no_history(tensors))
@@ -163,59 +165,80 @@ class Choice:
         if not isinstance(error, failures.Unsuitable):
             failures.report(error, self.name)
         elif not self.kernels:
-            self.reach = None
-
-
-def _signature(args: tuple[Any, ...], tensors: list[Tensor]) -> list[Any]:
-    """All of the arguments but their tensors' values. The tensors are added to the list."""
-    signature: list[Any] = []
-    for arg in args:
-        if type(arg) is Packed:
-            signature.append(arg.order)
-            arg = arg.packed
-        elif type(arg) is Positions:
-            signature.append(Positions)
-            arg = arg.like
-        elif type(arg) is Deferred:
-            signature.append(Deferred)
-            arg = arg.expression or arg.operands[0]
-        if isinstance(arg, Tensor):
-            tensors.append(arg)
-            signature += arg.shape, arg.stride(), arg.dtype, arg.device
-        else:
-            signature.append(arg)
-    return signature
+            self.is_current = _ALWAYS
 
 
 def _runs_while_watched(implementation: Implementation) -> bool:
     return implementation.differentiable or implementation.device == ACCELERATOR
 
 
+@functools.cache
+def _outliner(*kinds: type) -> Callable[..., tuple[tuple[Any, ...], tuple[Tensor, ...]]]:
+    """What takes arguments of these types apart: into their shapes and options, and their tensors.
+
+    It is written out for each combination, because a loop over the arguments would be a tenth of all our Python.
+    """
+    parts = {
+        Tensor: ("{0}.shape", "{0}"),
+        Packed: ("{0}.order", "{0}.packed"),
+        Positions: ("Positions, {0}.like.shape", "{0}.like"),
+        Deferred: ("Deferred, {0}.expression or {0}.shape", "*(() if {0}.expression else {0}.operands)"),
+    }
+    rows = [parts.get(Tensor if issubclass(kind, Tensor) else kind, ("{0}", "*()")) for kind in kinds]
+    outline, tensors = ("".join(f"{row[side].format(f'a{at}')}, " for at, row in enumerate(rows)) for side in (0, 1))
+    names = ", ".join(f"a{at}" for at in range(len(kinds)))
+    return eval(f"lambda {names}: (({outline}), ({tensors.replace('*(), ', '')}))", globals())
+
+
+# All else that a choice depends on.
+_SETTINGS = paths.policy_as_set, torch.get_num_threads, private.watched, torch.is_grad_enabled
+
+
 def run(target: Any, args: tuple[Any, ...], out: Tensor | None) -> Any:
     if state.chain is not None:
         return state.chain(target, args)
-    policy, watched = paths.kernel_policy(), private.watched()
-    if policy == "never" or (watched and not any(map(_runs_while_watched, target.implementations))):
-        return NotImplemented
-    if type(target) is not pointwise and Packed in map(type, args):
-        args = tuple(map(unpack, args))
-    tensors: list[Tensor] = []
     try:
-        key: Any = policy, watched, state.stock_rounding, torch.get_num_threads(), *_signature(args, tensors)
-        choice = target.choices.get(key)
+        outline, tensors = _outliner(*map(type, args))(*args)
+        known = target.latest.get(key := (outline, state.stock_rounding, *map(operator.call, _SETTINGS)))
     except TypeError:  # a size is a symbol
+        known = key = None  # type: ignore[assignment]
+    except RuntimeError:  # a nested tensor has no shape
+        return _declined(target, args)
+    if known and known[0](*tensors) and all(map(Tensor.data_ptr, tensors)) and (choice := known[1]).is_current():
+        result = choice.run(args, tensors, True, out) if choice.kernels else NotImplemented
+    elif type(target) is not pointwise and Packed in map(type, args):
+        return run(target, tuple(map(unpack, args)), out)
+    else:
+        choice, in_memory = _choose(target, args, tensors, key)
+        result = choice.run(args, tensors, in_memory, out) if choice else NotImplemented
+    return _declined(target, args) if result is NotImplemented and (not choice or choice.fuses) else result
+
+
+def _choose(target: Any, args: tuple[Any, ...], tensors: Sequence[Tensor], outline: Any) -> tuple[Choice | None, bool]:
+    """With whether a kernel may read the tensors. If so, a guard will recognise the next such call."""
+    policy, watched = paths.kernel_policy(), private.watched() or outline is None
+    if policy == "never" or (watched and not any(map(_runs_while_watched, target.implementations))):
+        return None, False
+    try:
+        key = outline and (outline[:-1], watched, *[(each.stride(), each.dtype, each.device) for each in tensors])
+        choice = target.choices.get(key)
+    except TypeError:  # a stride is a symbol
         choice, watched, key = None, True, None
-    except RuntimeError:  # a sparse or nested tensor has no strides
-        return _unfused(target, args) if Deferred in map(type, args) else NotImplemented
-    if choice is None or (choice.reach and not choice.reach.is_current()):
+    except RuntimeError:  # a sparse tensor has no strides
+        return None, False
+    if choice is None or not choice.is_current():
         if len(target.choices) >= _SIGNATURES:
-            target.choices.clear()
+            target.choices.clear(), target.latest.clear()
         choice = target.choices[key] = Choice(target, args, tensors, policy)
-    result = choice.run(args, tensors, watched, out) if choice.kernels else NotImplemented
-    return _unfused(target, args) if result is NotImplemented and choice.fuses else result
+    if in_memory := not watched and paths.in_memory(tensors):
+        target.latest[outline] = private.guard_for(tensors), choice
+    return choice, in_memory
 
 
-def _unfused(target: Any, args: tuple[Any, ...]) -> Any:
+def _declined(target: Any, args: tuple[Any, ...]) -> Any:
+    """The formula as written cannot take a `Deferred`, and other kernels may take its value."""
+    if Deferred not in map(type, args):
+        return NotImplemented
     if type(target) is pointwise:
         return target.run(args[1], tuple(map(computed, args[2:])), None)
     return target(*map(computed, args))

@@ -258,7 +258,7 @@ def is_chained(op: type[Function], y: Tensor) -> bool:
 
 
 def run(plan: Plan, defer: bool) -> Any:
-    recipe, first = plan.source, next(plan.tensors())
+    recipe, first = plan.source, plan.first_tensor()
     chainer = _chainer(first)
     if not (chainer and type(recipe) is Recipe and _is_chainable(recipe.op)) or private.watched():
         return NotImplemented

@@ -44,8 +44,8 @@ class Reach:
             for owner, name in members:
                 if hasattr(owner, name) and not _is_skipped(owner, name, skipped):
                     self._visit(f"{_name(owner)}.{name}", self._attribute(owner, name))
-        self._dicts, self._keys, self._entries = zip(({}, "", None), *self._globals, strict=True)
-        self._objects, self._fields, self._values = zip((None, "", None), *self._attributes, strict=True)
+        reads = [(dict.get, *each) for each in (({}, "", None), *self._globals)]
+        *self._reads, self._values = zip(*reads, *[(getattr, *each) for each in self._attributes], strict=True)
 
     def _attribute(self, owner: Any, name: str) -> Any:
         self._attributes.append((owner, name, value := getattr(owner, name)))
@@ -71,14 +71,15 @@ class Reach:
 
     def is_current(self) -> bool:
         """False once any part has been replaced. Every call of a kernel asks, so this loops in C."""
-        entries = map(dict.get, self._dicts, self._keys)
-        values = map(getattr, self._objects, self._fields, itertools.repeat(None))
-        return all(map(operator.is_, entries, self._entries)) and all(map(operator.is_, values, self._values))
+        try:
+            return all(map(operator.is_, map(operator.call, *self._reads), self._values))
+        except AttributeError:
+            return False
 
     @functools.cached_property
     def outside_names(self) -> set[str]:
         """The attributes and built-ins that it mentions, such as `mean` in `x.mean()`."""
-        return self._names.difference(self._keys, _PASSES, _BY_VERSION)
+        return self._names.difference([name for _, name, _ in self._globals], _PASSES, _BY_VERSION)
 
     def digests(self) -> dict[str, str]:
         texts = {where: f"{where} {_describe(value)}" for where, value in self.parts.items()}

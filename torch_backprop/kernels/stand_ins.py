@@ -72,7 +72,10 @@ def _has_own_back_end(x: Tensor, device: str | None) -> bool:
 
 
 def run(op: type[Function], own: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    x, policy = args[0], paths.kernel_policy()
+    x = args[0]
+    if x.is_cpu and paths.policy_as_set() is None and _declared["cpu"] and op not in _declared["cpu"]:
+        return own(*args, **kwargs)
+    policy = paths.kernel_policy()
     for device in () if policy == "never" else devices_for(devices.type_of(x), policy):
         if not (device == ACCELERATOR or _has_own_back_end(x, device)) or op not in _declared[device]:
             continue

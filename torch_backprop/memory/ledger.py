@@ -24,19 +24,15 @@ def view_of(tensor: Tensor) -> View:
     return tuple(tensor.shape), tensor.stride(), tensor.storage_offset()  # the collector stops tracking plain tuples
 
 
-class Ingredient(NamedTuple):
-    contents: Contents
-    view: View
-
-
 class Recipe(NamedTuple):
-    """A call of a cheap op. Its large tensor arguments are `Ingredient`s, and its small ones are copies."""
+    """A call of a cheap op. Its small tensor arguments are copies."""
 
     op: type[Function]
     args: list[Any]
     view: View  # of the output
     cost: int  # in steps, of this op alone
     depth: int
+    ingredients: tuple[int, ...]  # the places of its large arguments, each a `Contents` and a `View`
 
 
 class Holder:
@@ -229,7 +225,11 @@ def enter(tensor: Tensor) -> Contents | None:
     if contents is None:
         storage, root = tensor.untyped_storage(), private.base(tensor)
         root = tensor if root is None else root
-        if root.requires_grad and not isinstance(root, torch.nn.Parameter) and not has_escaped(storage):
+        if (
+            root.requires_grad
+            and (type(root) is Tensor or not isinstance(root, torch.nn.Parameter))
+            and not has_escaped(storage)
+        ):
             contents = Contents(tensor, vars(storage).setdefault(_HOLDERS, set()))
         setattr(storage, _CONTENTS, contents)
     return contents

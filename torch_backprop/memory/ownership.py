@@ -1,6 +1,6 @@
 """Is the gradient that autograd hands to a node held by no one else?
 
-How many references the engine itself has depends on PyTorch's and Python's versions, so a small backward pass finds out.
+How many references the engine itself has depends on PyTorch's and Python's versions, so a small pass finds out.
 """
 
 import functools

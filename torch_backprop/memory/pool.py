@@ -160,10 +160,11 @@ def _lend(dy: Any) -> None:
 
 def note_uses(args: Sequence[Any], large: Sequence[Tensor], y: Any) -> None:
     """`y` was computed from these. A parameter's gradient outlasts the pass, and a tensor used twice gets a sum."""
-    node = (y[0] if isinstance(y, tuple) else y).grad_fn
     for x in large:
-        if node is None or not (x.requires_grad and x.is_cpu and x.nbytes >= SMALLEST_BYTES):
+        if not (x.nbytes >= SMALLEST_BYTES and x.requires_grad and x.is_cpu):
             continue
+        if (node := (y[0] if isinstance(y, tuple) else y).grad_fn) is None:
+            return
         if x.is_leaf:
             private.CONTEXT.register_prehook(node, functools.partial(_reserve, x.nbytes))
         storage, version = x.untyped_storage(), private.version(x)

@@ -14,7 +14,7 @@ from torch_backprop.core.interrupts import without_autocast, without_gradients
 from torch_backprop.core.layout import Layout, is_dense
 from torch_backprop.core.state import state
 from torch_backprop.memory import ledger, snapshots
-from torch_backprop.memory.ledger import Contents, Ingredient, Recipe, Source, View, view_of
+from torch_backprop.memory.ledger import Contents, Recipe, Source, View, view_of
 
 # Residual chains would otherwise replay the whole network for each layer. Past this many ops the tensor is stored,
 # and later recipes start from it, so time stays linear in depth.
@@ -32,7 +32,7 @@ def write(op: type[Function], args: Sequence[Any], y: Tensor, known: Mapping[int
     if private.autocast_active() and torch.is_autocast_enabled(devices.type_of(y)):  # it will be off in a replay
         return
     cost = _LAUNCH_STEPS if paths.accelerated(y) and not extensions.is_chained(op, y) else 1
-    parts, small, depth = list(args), [], cost
+    parts, small, ingredients, depth = list(args), [], [], cost
     most = 1 if op.joins_inputs else max(y.numel() // _COPY_RATIO, 1)
     for slot, arg in enumerate(args):
         if not isinstance(arg, Tensor):
@@ -45,7 +45,8 @@ def write(op: type[Function], args: Sequence[Any], y: Tensor, known: Mapping[int
             contents = ledger.enter(arg)
         if contents is None:
             return
-        parts[slot] = Ingredient(contents, view_of(arg))
+        parts[slot] = contents, view_of(arg)
+        ingredients.append(slot)
         if contents.recipe:
             depth = max(depth, cost + contents.recipe.depth)
     if depth > MAX_STEPS or not (paths.plain(y) and is_dense(y) and y.untyped_storage().nbytes() == y.nbytes):
@@ -53,7 +54,7 @@ def write(op: type[Function], args: Sequence[Any], y: Tensor, known: Mapping[int
     if output := ledger.enter(y):
         for slot in small:
             parts[slot] = snapshots.take(args[slot])
-        output.recipe = Recipe(op, parts, view_of(y), cost, depth)
+        output.recipe = Recipe(op, parts, view_of(y), cost, depth, tuple(ingredients))
 
 
 def _is_in_step(tensor: Tensor) -> bool:
@@ -82,6 +83,14 @@ class Plan(NamedTuple):
             elif isinstance(part, Tensor):
                 yield part
 
+    def first_tensor(self) -> Tensor:
+        source = self.source
+        while isinstance(source, Recipe):
+            if not source.ingredients:
+                return next(self.tensors())
+            source = source.args[source.ingredients[0]].source
+        return source.tensor
+
     def is_whole_temporary(self) -> bool:
         """May whoever runs it write over the result?"""
         return isinstance(self.source, Recipe) and self.view == self.source.view
@@ -100,40 +109,35 @@ def plan(tensor: Tensor, contents: Contents) -> Plan | None:
     Outside a watched forward pass, `.data` or NumPy may have changed anything on the way, so the plan is tried first.
     """
     possible = contents.recipe and (tensor.is_cpu or _is_in_step(tensor))
-    bound = _bind(Ingredient(contents, view_of(tensor)), MAX_STEPS, adopt=False) if possible else None
+    bound = _bind(contents, view_of(tensor), MAX_STEPS, False) if possible else None
     if bound is None or not bound.steps:
         return None
     return bound if bound.watched or (tensor.is_cpu and torch.equal(replay(bound), tensor)) else None
 
 
-def _bind(ingredient: Ingredient, steps: int, adopt: bool) -> Plan | None:
-    contents, view = ingredient
+def _bind(contents: Contents, view: View, steps: int, adopt: bool) -> Plan | None:
     watched = contents.watch is not None and contents.watch is state.watch
-    source = contents.existing_source() or contents.source(contents.held_tensor())
-    if source is None and contents.recipe and steps > 0 and (recipe := _bind_recipe(contents.recipe, steps)):
-        plans = [arg for arg in recipe.args if type(arg) is Plan]
-        watched = watched and all(each.watched for each in plans)
-        return Plan(view, recipe, recipe.cost + sum(each.steps for each in plans), contents.dtype, watched)
+    source = contents.existing_source() or (contents.source(contents.held_tensor()) if contents.holders else None)
+    if source is None and (recipe := contents.recipe) and steps > 0:
+        op, args, whole, used, depth, ingredients = recipe
+        args, all_watched = list(args), watched
+        for slot in ingredients:
+            if (bound := _bind(*args[slot], steps - used, op.joins_inputs)) is None:
+                break
+            args[slot], used, all_watched = bound, used + bound.steps, all_watched and bound.watched
+        else:
+            return Plan(
+                view, Recipe(op, args, whole, recipe.cost, depth, ingredients), used, contents.dtype, all_watched
+            )
     live = contents.live_tensor() if source is None and adopt and watched else None
     if live is not None and live.untyped_storage().nbytes() == live.nbytes:  # a slice would keep its whole base alive
         source = contents.source(live)
     return None if source is None or not source.is_intact() else Plan(view, source, 0, contents.dtype, watched)
 
 
-def _bind_recipe(recipe: Recipe, steps: int) -> Recipe | None:
-    args, used = list(recipe.args), recipe.cost
-    for slot, arg in enumerate(args):
-        if type(arg) is Ingredient:
-            bound = _bind(arg, steps - used, recipe.op.joins_inputs)
-            if bound is None:
-                return None
-            args[slot], used = bound, used + bound.steps
-    return Recipe(recipe.op, args, recipe.view, recipe.cost, recipe.depth)
-
-
 def _run(recipe: Recipe, dtype: torch.dtype) -> Tensor:
     args, first = list(recipe.args), recipe.args[0]
-    plans = [(-arg.steps, slot) for slot, arg in enumerate(args) if type(arg) is Plan]
+    plans = [(-args[slot].steps, slot) for slot in recipe.ingredients]
     for _, slot in sorted(plans):  # longest first, for the fewest live temporaries
         args[slot] = args[slot].run()
     spare = type(first) is Plan and first.is_whole_temporary() and first.view == recipe.view and first.dtype is dtype
@@ -149,5 +153,5 @@ def _run(recipe: Recipe, dtype: torch.dtype) -> Tensor:
 def replay(bound: Plan) -> Tensor:
     """A Function's `forward` runs without gradients, and ours without autocast."""
     if private.autocast_active():
-        return without_autocast(next(bound.tensors()).device.type, without_gradients, bound.run)
+        return without_autocast(bound.first_tensor().device.type, without_gradients, bound.run)
     return without_gradients(bound.run) if torch.is_grad_enabled() else bound.run()

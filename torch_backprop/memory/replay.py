@@ -42,7 +42,9 @@ def apply(op: type[Function], args: Sequence[Any], call: Callable[..., Any], inp
         y = _with_mask_watched(op, args, call(*args), inplace)
     else:
         kept = dict.fromkeys(map(id, args), Kept.ITSELF)
-        y, saved = saving.with_hooks(call, args, {}, kept | dict(zip(map(id, args), ways, strict=False)))
+        if ways:
+            kept.update(zip(map(id, args), ways, strict=False))
+        y, saved = saving.with_hooks(call, args, {}, kept)
     if large and not inplace:
         pool.note_uses(args, large, y)
     if op.overwrites and len(large) > 1:
@@ -121,7 +123,8 @@ def _settled(
     for entry in output:
         entry.settle(least)
     for entry in saved:
-        entry.protect()
+        if entry.kept in saving.COPIES:
+            entry.protect()
         if entry.plan and type(y) is Tensor and y.grad_fn is not None:
             y.grad_fn.has_plans = True  # type: ignore[attr-defined]
     return y

@@ -20,22 +20,22 @@ from torch_backprop.core.state import state
 from torch_backprop.memory import ledger, packing, pool, recipes
 
 COPIES = (Kept.COPY, Kept.LARGE_COPY)
+_ITSELF, _VIEW = Kept.ITSELF, Kept.VIEW  # an enum's members are slow to look up
 _PLACEHOLDER = torch.empty(0, dtype=torch.float32, device="meta")
 
 
 class Saved(ledger.Holder):
     """One tensor that autograd was asked to keep: the tensor itself, or a plan to remake it."""
 
-    __slots__ = ("checksum", "contents", "held", "kept", "original", "plan", "shares", "version")
+    plan: recipes.Plan | None = None
+    contents: ledger.Contents | None = None  # that the plan remakes
+    original: weakref.ref[Tensor] | None = None
+    checksum: int | None = None
+    held = shares = False
 
     def __init__(self, tensor: Tensor, kept: Kept) -> None:
-        self.tensor = tensor if kept is Kept.ITSELF else tensor.detach()
-        self.kept, self.version, self.held = kept, private.version(tensor), False
-        self.plan: recipes.Plan | None = None
-        self.contents: ledger.Contents | None = None  # that the plan remakes
-        self.original: weakref.ref[Tensor] | None = None
-        self.checksum: int | None = None
-        self.shares = False
+        self.tensor = tensor if kept is _ITSELF else tensor.detach()
+        self.kept, self.version = kept, private.version(tensor)
         if state.audit is not None:
             state.audit.append(weakref.ref(self))
 
@@ -60,7 +60,7 @@ class Saved(ledger.Holder):
 
     def protect(self) -> None:
         """Where PyTorch's op would hold a copy, no edit may reach this tensor unnoticed."""
-        if self.kept in COPIES and self.tensor is not None and paths.plain(self.tensor):
+        if self.tensor is not None and paths.plain(self.tensor):
             ledger.hold(self, storage := self.tensor.untyped_storage())
             if state.watch is None or ledger.has_escaped(storage):
                 self.before_unwatched()
@@ -105,7 +105,8 @@ class Saved(ledger.Holder):
         assert tensor is not None
         if self.kept is Kept.UNREAD:
             return tensor
-        ledger.check_version(tensor, self.version)
+        if private.version(tensor) != self.version:
+            ledger.check_version(tensor, self.version)
         if self.checksum is not None and self.checksum != _checksum(tensor):
             raise RuntimeError(
                 f"a tensor of shape {list(tensor.shape)} that is needed for gradient computation has been modified "
@@ -117,10 +118,10 @@ class Saved(ledger.Holder):
 
     def _replayed(self, plan: recipes.Plan) -> Tensor:
         """A fused ReLU saves what the next layer saves. On an accelerator, one replay serves them both."""
-        if type(found := state.deferring) is list and plan.is_whole_temporary() and not private.autocast_active():
-            if (deferred := extensions.run_chain(plan, True)) is not NotImplemented:
-                found.append(deferred)
-                return _PLACEHOLDER
+        defers = type(state.deferring) is list and plan.is_whole_temporary() and not private.autocast_active()
+        if defers and (deferred := extensions.run_chain(plan, True)) is not NotImplemented:
+            state.deferring.append(deferred)
+            return _PLACEHOLDER
         if not (self.contents and self.shares and (backward := pool.current_pool())):
             return recipes.replay(plan)
         key = self.contents, plan.view
@@ -155,8 +156,8 @@ def with_hooks(
     pending: list[Saved] = []
 
     def pack(tensor: Tensor) -> Saved:
-        pending.append(Saved(tensor, kept.get(id(tensor), Kept.VIEW)))
-        return pending[-1]
+        pending.append(entry := Saved(tensor, kept.get(id(tensor), _VIEW)))
+        return entry
 
     try:
         result = with_saved_tensor_hooks(pack, Saved.unpack, function, args, kwargs)

@@ -5,9 +5,11 @@ copied, and a pass's parameters are copied together at its end.
 """
 
 import collections
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from torch_backprop.core import paths
 from torch_backprop.core.state import state
@@ -17,9 +19,10 @@ _CONSTANT = "torch_backprop_constant"
 _ALIGNMENT = 16  # bytes, which vendors' libraries may count on
 
 
-def constant(tensor: Tensor) -> Tensor:
+def constant(tensor: Any) -> Any:
     """Declare that only our own ops will ever see this tensor, and that none of them writes to it."""
-    setattr(tensor, _CONSTANT, True)
+    if tensor is not None and not is_compiling():
+        setattr(tensor, _CONSTANT, True)
     return tensor
 
 

@@ -26,6 +26,7 @@ from torch_backprop.layers.normalization import (
     statistics,
 )
 from torch_backprop.layers.vector_norms import DistanceFunction, LocalResponseNormFunction, NormalizeFunction
+from torch_backprop.memory.snapshots import constant
 from torch_backprop.twins.arguments import alike, is_dim, is_integer
 
 _AS_BATCH_NORM = Autocast.FLOAT32_OFF_CPU.where_listed("batch_norm")
@@ -52,7 +53,7 @@ def _normalize(
         mean, rstd = statistics(without_history(x), scheme, running[0], running[1], momentum)
     else:
         mean, rstd = running_statistics(running[0], running[1], scheme.parameter_shape(x), scheme.eps)
-    return apply(op, x, weight, bias, mean, rstd, scheme)
+    return apply(op, x, weight, bias, constant(mean), constant(rstd), scheme)
 
 
 def _fit(x: Tensor, shape: Sequence[int], *parameters: Tensor | None) -> bool:

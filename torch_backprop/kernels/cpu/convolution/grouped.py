@@ -227,7 +227,9 @@ def convolve(
 convolve_transposed = functools.partial(convolve, transposed=True)
 
 
-def weight_gradient(dy: Images, x: Images, shape: tuple[int, ...], geometry: Geometry, producer: Tensor | None = None) -> Tensor:
+def weight_gradient(
+    dy: Images, x: Images, shape: tuple[int, ...], geometry: Geometry, producer: Tensor | None = None
+) -> Tensor:
     walk, parts, terms = _walk(shape, geometry, dy, False), _parts(x, shape), math.prod(shape[1:])
     pieces = allocation.dense(parts * shape[0], *shape[1:])
     dweight = Images(pieces, parts, x.channels, terms, shape[-1], x.channels * terms, terms, 1)

@@ -26,6 +26,7 @@ from torch_backprop.layers.linear import product
 _WORTHWHILE_MULTIPLICATIONS = 1 << 26
 _MOVE = 32  # multiplications that take as long as gathering or scattering one element
 _MULTIPLE = 16  # of rows are kept, so that few sizes of product occur
+_SAMPLES, _GOLDEN = 48, 0.6180339887
 _GATHERED = 1 << 21  # elements at a time
 
 
@@ -35,6 +36,15 @@ def _mark(part: int, parts: int, dy: Any, x: Any, needed: Array) -> None:
     for first in range(part * _MULTIPLE, len(needed), parts * _MULTIPLE):
         for row in range(first, min(first + _MULTIPLE, len(needed))):
             needed[row] = not (is_zero(dy[0], row * dy[1], dy[2]) and is_finite(x[0], row * x[1], x[2]))
+
+
+@Kernel
+def _sample(part: int, parts: int, dy: Any, rows: int) -> bool:
+    """It declines unless one of a few scattered rows is zero."""
+    found = False
+    for number in range(_SAMPLES):
+        found = found or is_zero(dy[0], int(number * _GOLDEN % 1 * rows) * dy[1], dy[2])
+    return not found
 
 
 def _blocks(dy: Tensor, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
@@ -66,7 +76,9 @@ def _by_columns(dy: Tensor, x: Tensor, rows: Tensor) -> Tensor:
     return dweight
 
 
-def _run(mark: Launch, most: int, transposed: bool, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+def _run(sample: Launch, mark: Launch, most: int, transposed: bool, a: Tensor, b: Tensor, bias: Any = None) -> Tensor:
+    if not sample([a.data_ptr()]):
+        return NotImplemented
     dy = a.T if transposed else a
     needed = allocation.allocator(dy.shape[:1], (1,), torch.bool)()
     mark([dy.data_ptr(), b.data_ptr(), needed.data_ptr()])
@@ -93,4 +105,4 @@ def plan(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Any:
         raise Unsuitable
     operands = [(Buffer(extent(x), x.dtype), x.stride(0), n) for x, n in ((dy, width), (b, other * transposed))]
     mark = _mark.prepare(parts_for(rows, dy.numel(), grain=1 << 18), *operands, Buffer(rows, torch.bool))
-    return functools.partial(_run, mark, most, transposed)
+    return functools.partial(_run, _sample.prepare(1, operands[0], rows), mark, most, transposed)

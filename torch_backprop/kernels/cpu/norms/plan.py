@@ -104,9 +104,7 @@ def running_statistics(mean: Tensor, variance: Tensor, shape: tuple[int, ...], e
     return results
 
 
-def _backward(
-    dy: Tensor, x: Any, weight: Any, mean: Any, rstd: Tensor, scheme: Scheme, needs: Any, *fused: Any
-) -> Any:
+def _backward(dy: Tensor, x: Any, weight: Any, mean: Any, rstd: Tensor, scheme: Scheme, needs: Any, *fused: Any) -> Any:
     """`fused` is dx, which is then not returned, and dy's producer or None."""
     if x is None or not needs[0] or dy.dtype is not x.dtype or not _all_float32(weight, mean, rstd):
         return NotImplemented

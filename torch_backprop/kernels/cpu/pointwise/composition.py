@@ -74,8 +74,9 @@ class Expression:
             self.dtypes.append(result_dtypes(vectorize(step.function), tuple([kinds[at] for at in step.arguments])))
             kinds += map(_result_kind, self.dtypes[-1])
         self.results, self.place = len(kinds) - len(chain.operands), len(kinds) - len(self.dtypes[-1]) + wanted
-        if is_chain:
-            self.source = _composed(len(chain.operands), chain.steps, tuple(self.dtypes), wanted)
+        if is_chain:  # the result is rounded as it is stored, and not before it is summed
+            unrounded = tuple([each if each is torch.bool else torch.float32 for each in self.dtypes[-1]])
+            self.source = _composed(len(chain.operands), chain.steps, (*self.dtypes[:-1], unrounded), wanted)
         else:
             self.source = vectorize(chain.steps[0].function)
         if (found := walk(chain.operands, layout, layout)) is None or found.copies:

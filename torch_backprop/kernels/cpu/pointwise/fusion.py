@@ -9,7 +9,7 @@ from torch import Tensor
 from torch_backprop.core import Function, pointwise
 from torch_backprop.core.formulas import Reduction
 from torch_backprop.kernels import WITH_BFLOAT16, Planner, edits, implements
-from torch_backprop.kernels.chains import Chain, Step
+from torch_backprop.kernels.chains import Chain, Step, chainers
 from torch_backprop.kernels.cpu.pointwise.composition import Expression
 from torch_backprop.kernels.cpu.pointwise.loops import MOVING, POSITIONS
 from torch_backprop.kernels.cpu.pointwise.plan import leading_layout, plan_for, signature_of
@@ -55,7 +55,7 @@ def expression_of(arg: Any) -> Expression | None:
 def patiently(args: Sequence[Any], make: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
     """A new kernel is compiled for a signature's second call. One that takes in a chain is past that already."""
     expressions = list(filter(None, map(expression_of, args)))
-    if not expressions or any(each.is_chain for each in expressions):
+    if not (expressions and chainers["cpu"].patience) or any(each.is_chain for each in expressions):
         return make()
     made: list[Any] = []
 
@@ -120,7 +120,9 @@ def plan(target: pointwise, reduction: Reduction | None, *args: Any) -> Callable
         return Deferred(expression, operands, spares, may_wait, shape)
 
     def summer() -> Callable[..., Any]:
-        found = plan_for(expression.source, expression.chain.operands, expression.layout, (expression.dtype,), reduction)
+        found = plan_for(
+            expression.source, expression.chain.operands, expression.layout, (expression.dtype,), reduction
+        )
         if found.copies:
             raise Unsuitable
         return lambda *args: found(None, None, *defer(*args).operands)

@@ -67,7 +67,7 @@ class Plan(NamedTuple):
         args = list(given)
         for slot, layout in self.copies:
             args[slot] = allocation.conforming(args[slot], layout)
-        results: list[Any] = [allocate() for allocate in self.results[out is not None :]]
+        results: list[Any] = [*map(operator.call, self.results[out is not None :])]
         if out is not None:
             torch.autograd.graph.increment_version(out)
             results.insert(0, out)

@@ -150,13 +150,14 @@ def _compile(body: Any, entry: Any, identity: str, description: Any) -> tuple[An
 class Launch:
     """A kernel with its arguments encoded, apart from the `Buffer`s and `Number`s among them."""
 
-    __slots__ = ("_compiled", "_parts", "_program", "_scratch_bytes", "_words", "name")
+    __slots__ = ("_compiled", "_head", "_parts", "_shared_bytes", "_words", "name")
 
     def __init__(self, name: str, compiled: Any, encoding: Encoding) -> None:
         self.name, self._compiled = name, compiled
         self._words = array.array("q", encoding.words)
-        self._program, self._parts = self._words.buffer_info()[0], encoding.parts
-        self._scratch_bytes = encoding.scratch_bytes
+        self._parts, size = encoding.parts, encoding.scratch_bytes
+        self._shared_bytes = self._parts * (size + _GAP) if size > _OWN_SCRATCH else 0
+        self._head = array.array("q", [0, self._parts, 0, 0, self._words.buffer_info()[0], 0, 0, size, 0, 0])
 
     def bind_late(self, late_words: dict[int, int]) -> None:
         """From now on, the address at each of these places in the program is the late word with that number."""
@@ -165,22 +166,21 @@ class Launch:
 
     def as_producer(self, late_words: Sequence[int]) -> torch.Tensor:
         """The words of a call, after the address to call. See `producers.py`."""
-        words = array.array("q", [self._compiled.address, 1, 0, 0, self._program, 0, 0, 0, 0, 0, *late_words])
+        words = array.array("q", [self._compiled.address, *self._head[1:], *late_words])
         return torch.frombuffer(words, dtype=torch.int64)
 
     def __call__(self, late_words: Sequence[int] = ()) -> bool:
         """`late_words` has one for each `Buffer` and `Number`, in order. False if the kernel declined."""
-        start = 0
-        if self._scratch_bytes > _OWN_SCRATCH:
-            scratch = pool.storage_of(self._parts * (self._scratch_bytes + _GAP), exactly=False)
-            start = scratch.data_ptr()
-        parts, team = self._parts, threads.team if self._parts > 1 else (0, 0)
-        words = array.array("q", [0, parts, 0, 0, self._program, 0, start, self._scratch_bytes, *team, *late_words])
+        words = self._head[:]
+        words.extend(late_words)
+        if self._shared_bytes:
+            scratch = pool.storage_of(self._shared_bytes, exactly=False)
+            words[SCRATCH] = scratch.data_ptr()
         if private.profiling():
             with private.profiler_range(f"torch_backprop::{self.name}"):
-                threads.run(self._compiled, words.buffer_info()[0], self._parts)
+                threads.run(self._compiled, words, self._parts)
         else:
-            threads.run(self._compiled, words.buffer_info()[0], self._parts)
+            threads.run(self._compiled, words, self._parts)
         if words[FINISHED] != self._parts:
             raise RuntimeError(f"the kernel {self.name} raised an exception, or ran out of memory")
         return not words[DECLINED]

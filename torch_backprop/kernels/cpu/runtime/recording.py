@@ -3,7 +3,9 @@
 Working out blocks, scratch space and arguments takes longer than a small convolution does, and depends only on shapes.
 """
 
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -50,14 +52,16 @@ class Recorder:
     def __init__(self, kernel: Callable[..., Any], writes: tuple[int, ...]) -> None:
         self._kernel, self._writes, self._has_recorded = kernel, writes, False
         self._recording: Recording | None = None
+        self._are_tensors: list[bool] = []
 
     def __call__(self, *args: Any) -> Any:
-        tensors = [arg for arg in args if isinstance(arg, Tensor)]
         for slot in self._writes:
             if args[slot] is not None:
                 torch.autograd.graph.increment_version(args[slot])
         if self._recording is not None:
-            return self._recording.run(tensors)
+            return self._recording.run(compress(args, self._are_tensors))
+        self._are_tensors = [isinstance(arg, Tensor) for arg in args]
+        tensors = list(compress(args, self._are_tensors))
         if self._has_recorded:
             return self._kernel(*args)
         result = with_attribute(state, "tape", tape := Tape(), self._kernel, *args)
@@ -74,29 +78,32 @@ class Recording(NamedTuple):
     tables: list[Tensor]
     allocators: list[Callable[[], Tensor]]
     launches: list[Any]
-    results: tuple[int | None, ...] | int  # allocations
+    results: Callable[[Sequence[Tensor | None]], Any]  # picks from the allocations, followed by None
 
-    def run(self, arguments: list[Tensor]) -> Any:
-        fresh = [allocate() for allocate in self.allocators]
-        addresses = list(map(Tensor.data_ptr, arguments + self.tables + fresh))
-        for launch in self.launches:
+    def run(self, arguments: Iterable[Tensor]) -> Any:
+        tables, allocators, launches, results = self
+        fresh = [*map(operator.call, allocators)]
+        addresses = [*map(Tensor.data_ptr, (*arguments, *tables, *fresh))]
+        for launch in launches:
             if not launch(addresses):
                 return NotImplemented
-        if isinstance(self.results, int):
-            return fresh[self.results]
-        return tuple([None if result is None else fresh[result] for result in self.results])
+        return results((*fresh, None))
 
 
 def recording_of(tape: Tape, arguments: Sequence[Tensor], result: Any) -> Recording | None:
     """None if the call used or returned a tensor that the tape does not know. The arguments are all different."""
     numbers = {id(tensor): number for number, tensor in enumerate((*arguments, *tape.tables, *tape.allocations))}
-    made = {id(None): None} | {id(tensor): number for number, tensor in enumerate(tape.allocations)}
+    made = {id(None): -1} | {id(tensor): number for number, tensor in enumerate(tape.allocations)}
     used = [tensor for _, tensors in tape.launches for tensor in tensors.values()]
     if not (numbers.keys() >= set(map(id, used)) and made.keys() >= set(map(id, as_tuple(result)))):
         return None
     for launch, tensors in tape.launches:
         launch.bind_late({place: numbers[id(tensor)] for place, tensor in tensors.items()})
-    places: Any = tuple(made[id(tensor)] for tensor in as_tuple(result))
+    places = [made[id(tensor)] for tensor in as_tuple(result)]
+    is_one_in_a_tuple = isinstance(result, tuple) and len(places) == 1
+    results = operator.itemgetter(
+        slice(places[0], places[0] + 1 or None) if is_one_in_a_tuple else places[0], *places[1:]
+    )
     allocators = [allocation.allocator(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tape.allocations]
     launches = [launch for launch, _ in tape.launches]
-    return Recording(tape.tables, allocators, launches, places if isinstance(result, tuple) else places[0])
+    return Recording(tape.tables, allocators, launches, results)

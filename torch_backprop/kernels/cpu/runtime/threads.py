@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from torch_backprop.core import private
+from torch_backprop.kernels.cpu.runtime.encoding import RANK, TEAM
 
 Fork = Callable[[int, int], None]  # given the addresses of a function and of its argument
 
@@ -55,11 +56,13 @@ def _python_threads() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(thread_name_prefix="torch-backprop")
 
 
-def run(function: Any, argument: int, threads: int) -> None:
-    """Call a Numba `cfunc` of one pointer on up to `threads` threads, without the GIL, and wait for them all."""
+def run(function: Any, words: Any, threads: int) -> None:
+    """Call a Numba `cfunc` of a call's words on up to `threads` threads, without the GIL, and wait for them all."""
+    argument = words.buffer_info()[0]
     if threads == 1:
         function.ctypes(argument)
     elif _fork is not None:
+        words[RANK], words[TEAM] = team
         _fork(function.address, argument)
     else:  # a PyTorch without OpenMP, or a forked child
         others = [_python_threads().submit(function.ctypes, argument) for _ in range(threads - 1)]

@@ -95,7 +95,9 @@ def convolve_transposed(dy: Images, weight: Tensor, bias: Tensor, geometry: Geom
     return dx.data
 
 
-def weight_gradient(dy: Images, x: Images, shape: tuple[int, ...], geometry: Geometry, producer: Tensor | None = None) -> Tensor:
+def weight_gradient(
+    dy: Images, x: Images, shape: tuple[int, ...], geometry: Geometry, producer: Tensor | None = None
+) -> Tensor:
     axes, groups = axes_of(x.data.shape, dy.data.shape, shape, geometry), geometry.groups
     inputs, outputs, total, taps = shape[1], shape[0] // groups, dy.count * dy.pixels, math.prod(shape[2:])
     threads = _threads(dy, shape)
@@ -113,5 +115,7 @@ def weight_gradient(dy: Images, x: Images, shape: tuple[int, ...], geometry: Geo
     scratch = unfolded(axes, channels, columns, False), unfolded(one_tap(dy.pixels), outputs, columns, False)
     dweight, packed = allocation.dense(pieces * shape[0], *shape[1:]), Scratch(packed_size(columns, channels * taps))
     sums = scratch_matrix(outputs, channels * taps)
-    loops.correlate(threads, x, dy, dweight, split, *scratch, packed, sums, prefetch_queue(), producers.or_none(producer))
+    loops.correlate(
+        threads, x, dy, dweight, split, *scratch, packed, sums, prefetch_queue(), producers.or_none(producer)
+    )
     return summed(dweight, shape)
