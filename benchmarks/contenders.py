@@ -141,6 +141,7 @@ def prepare(contender: str, model: nn.Module, x: Tensor, targets: Tensor | None,
         step = Step(contender, model, x, targets, mode)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
+            warnings.filterwarnings("default", ".*runs as written")
             step()
     except RuntimeError as error:
         is_unknown = contender == "liger" and isinstance(error, NotImplementedError)

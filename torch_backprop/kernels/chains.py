@@ -120,7 +120,7 @@ def _signature(plan: Plan, leaves: list[Any]) -> _Call:
             if is_whole and arg.view[0] == recipe.view[0] and _is_chainable(inner.op):
                 args[slot] = _signature(arg, leaves)
                 continue
-            args[slot] = _Leaf(len(leaves), arg.view[:2], arg.dtype, is_whole)
+            args[slot] = _Leaf(len(leaves), arg.view[:2], arg.dtype, is_whole and not arg.is_saved_join())
             leaves.append(arg)
         elif isinstance(arg, Tensor):
             args[slot] = _Leaf(len(leaves), (arg.shape, arg.stride(), arg.device), arg.dtype, False)
@@ -272,7 +272,7 @@ def run(plan: Plan, defer: bool) -> Any:
         _known[key], known = known + (not defer), None  # one that is not deferred is asked for again
     if known is None:
         return NotImplemented
-    leaves = [each.run() if type(each) is Plan else each for each in leaves]
+    leaves = [each.as_ingredient() if type(each) is Plan else each for each in leaves]
     if not isinstance(known, _Known):
         try:
             known = _known[key] = _compile(chainer, call, leaves)

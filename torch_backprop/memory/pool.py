@@ -35,6 +35,7 @@ class Pool:
         self.most = 0  # bytes in use at once
         self.lent: dict[int, int] = {}  # by address, the versions of the buffers that autograd may add to
         self.replayed: dict[Any, tuple[Tensor, int]] = {}  # each with the number of layers that still want it
+        self.joined: dict[Any, Tensor] = {}  # the last concatenation that was replayed, if a layer still wants it
 
     def add(self, storage: UntypedStorage) -> None:
         setattr(storage, _OURS, True)
@@ -103,7 +104,7 @@ class Pool:
     def empty(self) -> None:
         for handle in list(filter(self._is_free, self.sizes)):
             self._drop(handle)
-        self.storages, self.sizes, self.replayed = {}, {}, {}
+        self.storages, self.sizes, self.replayed, self.joined = {}, {}, {}, {}
 
 
 def in_forward_pass(function: Callable[..., Any], *args: Any) -> Any:

@@ -13,7 +13,7 @@ from torch_backprop.core.function import Function, run_forward
 from torch_backprop.core.interrupts import without_autocast, without_gradients
 from torch_backprop.core.layout import Layout, is_dense
 from torch_backprop.core.state import state
-from torch_backprop.memory import ledger, snapshots
+from torch_backprop.memory import ledger, pool, snapshots
 from torch_backprop.memory.ledger import Contents, Recipe, Source, View, view_of
 
 # Residual chains would otherwise replay the whole network for each layer. Past this many ops the tensor is stored,
@@ -75,6 +75,7 @@ class Plan(NamedTuple):
     steps: int
     dtype: torch.dtype
     watched: bool  # no write can have gone unnoticed since its first step ran
+    contents: Contents | None = None  # that the recipe makes
 
     def tensors(self) -> Iterator[Tensor]:
         for part in self.source.args if isinstance(self.source, Recipe) else (self.source.tensor,):
@@ -93,7 +94,19 @@ class Plan(NamedTuple):
 
     def is_whole_temporary(self) -> bool:
         """May whoever runs it write over the result?"""
-        return isinstance(self.source, Recipe) and self.view == self.source.view
+        return isinstance(self.source, Recipe) and self.view == self.source.view and not self.is_saved_join()
+
+    def is_saved_join(self) -> bool:
+        """A norm saves a concatenation, and the next layer a recipe that starts from it. One replay serves both."""
+        if not (self.contents and isinstance(self.source, Recipe) and self.source.op.joins_inputs):
+            return False
+        return any(getattr(each(), "contents", None) is self.contents for each in tuple(self.contents.holders))
+
+    def as_ingredient(self) -> Tensor:
+        tensor = self.run()
+        if self.is_saved_join() and private.backward_pass_number() >= 0 and (backward := pool.current_pool()):
+            backward.joined = {(self.contents, self.view): tensor}
+        return tensor
 
     def run(self) -> Tensor:
         if not isinstance(self.source, Recipe):
@@ -127,7 +140,12 @@ def _bind(contents: Contents, view: View, steps: int, adopt: bool) -> Plan | Non
             args[slot], used, all_watched = bound, used + bound.steps, all_watched and bound.watched
         else:
             return Plan(
-                view, Recipe(op, args, whole, recipe.cost, depth, ingredients), used, contents.dtype, all_watched
+                view,
+                Recipe(op, args, whole, recipe.cost, depth, ingredients),
+                used,
+                contents.dtype,
+                all_watched,
+                contents,
             )
     live = contents.live_tensor() if source is None and adopt and watched else None
     if live is not None and live.untyped_storage().nbytes() == live.nbytes:  # a slice would keep its whole base alive
@@ -139,7 +157,7 @@ def _run(recipe: Recipe, dtype: torch.dtype) -> Tensor:
     args, first = list(recipe.args), recipe.args[0]
     plans = [(-args[slot].steps, slot) for slot in recipe.ingredients]
     for _, slot in sorted(plans):  # longest first, for the fewest live temporaries
-        args[slot] = args[slot].run()
+        args[slot] = args[slot].as_ingredient()
     spare = type(first) is Plan and first.is_whole_temporary() and first.view == recipe.view and first.dtype is dtype
     y, _ = run_forward(recipe.op.promised_forward, args, out=args[0] if spare else None)
     y = y if y.dtype is dtype else y.to(dtype)  # in place, the op rounded to its first argument's dtype

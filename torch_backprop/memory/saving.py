@@ -118,6 +118,9 @@ class Saved(ledger.Holder):
 
     def _replayed(self, plan: recipes.Plan) -> Tensor:
         """A fused ReLU saves what the next layer saves. On an accelerator, one replay serves them both."""
+        backward = pool.current_pool() if plan.is_saved_join() else None
+        if backward and (tensor := backward.joined.pop((plan.contents, plan.view), None)) is not None:
+            return tensor
         defers = type(state.deferring) is list and plan.is_whole_temporary() and not private.autocast_active()
         if defers and (deferred := extensions.run_chain(plan, True)) is not NotImplemented:
             state.deferring.append(deferred)

@@ -153,10 +153,13 @@ def weight_gradient(dy: Tensor, x: Tensor, shape: Sequence[int], geometry: Geome
 @implements(formulas.weight_gradient, device="cpu", dtypes=WITH_BFLOAT16, fuses=True)
 @Planner
 def fused_weight_gradient(dy: Tensor, x: Deferred, shape: Sequence[int], geometry: Geometry) -> Any:
-    """A replayed x is computed a block at a time. One of its operands that lies as it does stands in its place."""
+    """A replayed x is computed a block at a time. One of its operands that lies as it does stands in its place.
+
+    Only that one is prefetched, so a chain with many such is quicker in a pass of its own.
+    """
     expression = x.expression
     alike = [isinstance(each, Tensor) and expression.layout.matches(each) for each in x.operands]
-    if not any(alike) or (like := x.operands[at := alike.index(True)]).dtype is not expression.dtype:
+    if not 1 <= sum(alike) <= 2 or (like := x.operands[at := alike.index(True)]).dtype is not expression.dtype:
         raise Unsuitable
     kind = _kind(like, shape, dy.shape, geometry, joint_format(like, dy))
     reads_once = math.prod(shape[2:]) == max(geometry.stride) == 1 and not any(geometry.padding)

@@ -60,6 +60,11 @@ def _register_block(rows: int, vectors: int) -> Any:
 
             cells = [(row, vector) for row in range(rows) for vector in range(vectors)]
             sums = {cell: cgutils.alloca_once_value(builder, floats(None)) for cell in cells}
+            targets = {
+                (row, vector): vector_at(2, along(c_at, index(row), c_step), vector * LANES) for row, vector in cells
+            }
+            for target in targets.values():
+                simd.prefetch(builder, builder.ptrtoint(target, c_at.type))
             with cgutils.for_range(builder, args[4]) as loop:
                 simd.prefetch(builder, along(ahead, loop.index, pace))
                 simd.prefetch(builder, along(queued, loop.index, queued_pace))
@@ -70,9 +75,6 @@ def _register_block(rows: int, vectors: int) -> Any:
                     for vector in range(vectors):
                         terms = [left, right[vector], builder.load(sums[row, vector])]
                         builder.store(simd.call_llvm(builder, "fmuladd.v16f32", floats, terms), sums[row, vector])
-            targets = {
-                (row, vector): vector_at(2, along(c_at, index(row), c_step), vector * LANES) for row, vector in cells
-            }
             with builder.if_then(args[5]):
                 for cell in cells:
                     builder.store(

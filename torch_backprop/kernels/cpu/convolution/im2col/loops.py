@@ -32,6 +32,7 @@ class Split(NamedTuple):
     channels: int  # inputs at a time
     padded: int
     unit: int  # pieces start at multiples of this many columns
+    rows: int = 0  # outputs at a time, in the two gradients
 
 
 @inlined
@@ -68,7 +69,14 @@ def _multiply_into(
         target = Matrix(y.data, image * y.image_step + channel * y.channel_step + pixel, y.channel_step, 1)
         width = min(columns - done, y.pixels - pixel)
         multiply(
-            a, Packed(b.data, done // PANEL * b.panel_step, b.panel_step), target, rows, depth, width, adding, queue
+            a,
+            Packed(b.data, b.start + done // PANEL * b.panel_step, b.panel_step),
+            target,
+            rows,
+            depth,
+            width,
+            adding,
+            queue,
         )
         done += width
 
@@ -155,18 +163,21 @@ def scatter(
             list_runs(fields, dx, first, columns)
             for channel in range(top, bottom, split.channels):
                 channels = min(split.channels, bottom - channel)
-                source = Matrix(weight, group * split.outputs * depth + channel * fields.taps, depth, 1)
-                copy_rows(source, filters, split.outputs, channels * fields.taps, 1.0)
-                transposed = Matrix(filters.data, 0, 1, filters.row_step)
-                packed = Packed(gradients.data, 0, gradients.panel_step)
-                sizes = channels * fields.taps, split.outputs, columns
-                if dx.pixels % PANEL == 0 and not (overlapping or len(bias)):
-                    _multiply_into(transposed, packed, dx, offset + channel, first, sizes, False, queue)
-                    continue
-                multiply(transposed, packed, _as_matrix(fields), *sizes, False, queue)
+                direct = dx.pixels % PANEL == 0 and not (overlapping or len(bias))
+                for output in range(0, split.outputs, split.rows):
+                    outputs, start = min(split.rows, split.outputs - output), (group * split.outputs + output) * depth
+                    source = Matrix(weight, start + channel * fields.taps, depth, 1)
+                    copy_rows(source, filters, outputs, channels * fields.taps, 1.0)
+                    transposed = Matrix(filters.data, 0, 1, filters.row_step)
+                    packed = Packed(gradients.data, output * PANEL, gradients.panel_step)
+                    sizes = channels * fields.taps, outputs, columns
+                    if direct:
+                        _multiply_into(transposed, packed, dx, offset + channel, first, sizes, output > 0, queue)
+                    else:
+                        multiply(transposed, packed, _as_matrix(fields), *sizes, output > 0, queue)
                 if overlapping:
                     fold(fields, dx, offset + channel, channels)
-                else:
+                elif not direct:
                     put(fields, dx, offset + channel, channels, bias)
 
 
@@ -196,8 +207,12 @@ def correlate(
     queue: Array,
     producer: Array,
 ) -> None:
-    """`dweight` has a gradient for each piece. With a producer, x only says where to prefetch."""
+    """`dweight` has a gradient for each piece, and is added to directly if `sums` is empty.
+
+    With a producer, x only says where to prefetch.
+    """
     depth = split.inputs * fields.taps
+    direct = len(sums.data) == 0
     forget_runs(fields), forget_runs(gradients)
     for job in range(*_my_jobs(split, part, parts)):
         group, top, bottom, left, right = _job(
@@ -205,23 +220,41 @@ def correlate(
         )
         for channel in range(top * split.channels, min(bottom * split.channels, split.inputs), split.channels):
             channels = min(split.channels, split.inputs - channel)
+            start = (job % split.pieces * split.groups + group) * split.outputs * depth + channel * fields.taps
             for first in range(left, right, split.columns):
                 columns = min(split.columns, right - first)
                 if list_runs(fields, x, first, columns) and split.padded:
                     fill(fields.data, 0.0)
-                clear_queue(queue)
-                ahead = _next_block(split, first, right)
-                prefetch_columns(queue, gradients, dy, group * split.outputs, split.outputs, *ahead)
-                prefetch_columns(queue, fields, x, group * split.inputs + channel, channels, *ahead)
-                if right - left > split.columns or channel == top * split.channels:
-                    list_runs(gradients, dy, first, columns)
-                    unfold(dy, group * split.outputs, split.outputs, gradients)
                 if len(producer):
                     _produce(producer, x, group * split.inputs + channel, channels, first, columns, fields)
                 else:
                     unfold(x, group * split.inputs + channel, channels, fields)
                 packed = pack(Matrix(fields.data, 0, 1, fields.row_step), columns, channels * fields.taps, buffer)
-                sizes = split.outputs, columns, channels * fields.taps
-                multiply(_as_matrix(gradients), packed, sums, *sizes, first > left, queue)
-            start = (job % split.pieces * split.groups + group) * split.outputs * depth + channel * fields.taps
-            copy_rows(sums, Matrix(dweight, start, depth, 1), split.outputs, channels * fields.taps, 1.0)
+                list_runs(gradients, dy, first, columns)
+                for output in range(0, split.outputs, split.rows):
+                    rows, row = min(split.rows, split.outputs - output), group * split.outputs + output
+                    if rows < split.outputs or right - left > split.columns or channel == top * split.channels:
+                        unfold(dy, row, rows, gradients)
+                    clear_queue(queue)
+                    if output + rows < split.outputs:
+                        after = min(split.rows, split.outputs - output - rows)
+                        prefetch_columns(queue, gradients, dy, row + rows, after, first, first + columns)
+                    else:
+                        later, last = _next_block(split, first, right)
+                        prefetch_columns(queue, gradients, dy, group * split.outputs, split.rows, later, last)
+                        prefetch_columns(queue, fields, x, group * split.inputs + channel, channels, later, last)
+                    target = Matrix(sums.data, output * sums.row_step, sums.row_step, 1)
+                    if direct:
+                        target = Matrix(dweight, start + output * depth, depth, 1)
+                    multiply(
+                        _as_matrix(gradients),
+                        packed,
+                        target,
+                        rows,
+                        columns,
+                        channels * fields.taps,
+                        first > left,
+                        queue,
+                    )
+            if not direct:
+                copy_rows(sums, Matrix(dweight, start, depth, 1), split.outputs, channels * fields.taps, 1.0)

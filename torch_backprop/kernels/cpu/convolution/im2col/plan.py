@@ -24,6 +24,7 @@ from torch_backprop.kernels.cpu.runtime.simd import LANES
 from torch_backprop.layers.convolution import Geometry
 
 _CACHE = 80 << 10  # elements of one scratch matrix
+_DEPTH = 256  # of a product, which then outweighs reading and writing its sums
 
 
 def _even(total: int, most: int, multiple: int = 1) -> int:
@@ -86,11 +87,11 @@ def convolve_transposed(dy: Images, weight: Tensor, bias: Tensor, geometry: Geom
     threads = _threads(dy, weight.shape)
     slices, pieces = _divided(_ways(threads, groups), inputs, dy.count, inputs * taps > total)
     channels = _even(math.ceil(inputs / slices), 96 // taps if taps == 1 else 144 // taps)
-    most = min(max(_CACHE // outputs, 2 * PANEL), 512) // PANEL * PANEL
+    most = min(max(_CACHE // outputs, min(_DEPTH, 5 * _CACHE // outputs), 2 * PANEL), 512) // PANEL * PANEL
     columns, _ = _blocks(dy._replace(count=math.ceil(dy.count / pieces)), 1, most, 0, PANEL)
-    split = Split(groups, inputs, outputs, slices, pieces, columns, channels, False, dy.pixels)
+    split = Split(groups, inputs, outputs, slices, pieces, columns, channels, False, dy.pixels, _even(outputs, _DEPTH))
     gradients, fields = unfolded(one_tap(dy.pixels), outputs, columns, True), unfolded(axes, channels, columns, False)
-    scratch = gradients, scratch_matrix(outputs, channels * taps), fields, prefetch_queue()
+    scratch = gradients, scratch_matrix(split.rows, channels * taps), fields, prefetch_queue()
     loops.scatter(threads, dy, weight.contiguous(), bias, dx, split, axes != one_tap(dx.pixels), *scratch)
     return dx.data
 
@@ -107,14 +108,18 @@ def weight_gradient(
         """Each step fills whole vectors, and reads the gradients again."""
         return math.ceil(math.ceil(inputs / channels) / slices) * (math.ceil(channels * taps / 32) * 32 + 12)
 
-    widest = max(min(_CACHE // outputs, 320), PANEL) // taps
+    rows = _even(outputs, 144, 6) if outputs > _DEPTH // 2 else outputs
+    widest = max(min(_CACHE // rows, 320 if rows == outputs else _DEPTH), PANEL) // taps
     channels = min(range(1, min(max(widest, 1), inputs) + 1), key=waste)
-    capacity = _CACHE // max(outputs, 2 * channels * taps, PANEL)
-    columns, unit = _blocks(dy, pieces, min(max(_CACHE // outputs, 2 * PANEL), 256), capacity, LANES)
-    split = Split(groups, inputs, outputs, slices, pieces, columns, channels, _is_padded(axes), unit)
-    scratch = unfolded(axes, channels, columns, False), unfolded(one_tap(dy.pixels), outputs, columns, False)
+    capacity = _CACHE // max(rows, 2 * channels * taps, PANEL)
+    columns, unit = _blocks(dy, pieces, _DEPTH, capacity, LANES)
+    split = Split(
+        groups, inputs, outputs, slices, pieces, columns, channels, _is_padded(axes), unit, min(rows, outputs)
+    )
+    scratch = unfolded(axes, channels, columns, False), unfolded(one_tap(dy.pixels), rows, columns, False)
     dweight, packed = allocation.dense(pieces * shape[0], *shape[1:]), Scratch(packed_size(columns, channels * taps))
-    sums = scratch_matrix(outputs, channels * taps)
+    is_whole = channels * taps % LANES == inputs * taps % LANES == 0
+    sums = scratch_matrix(0 if is_whole and outputs * channels * taps > _CACHE else outputs, channels * taps)
     loops.correlate(
         threads, x, dy, dweight, split, *scratch, packed, sums, prefetch_queue(), producers.or_none(producer)
     )
