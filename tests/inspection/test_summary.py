@@ -1,3 +1,4 @@
+import collections
 import copy
 
 import pytest
@@ -7,6 +8,9 @@ from torch import nn
 
 import torch_backprop as tb
 from tests.helpers import Call
+from torch_backprop.inspection import timing
+from torch_backprop.kernels import calibration
+from torch_backprop.layers import linear
 
 
 def cnn():
@@ -77,3 +81,33 @@ def test_nothing_changes(fails):
 def test_lazy_layers_are_refused():
     with pytest.raises(ValueError, match="run it once"):
         tb.summary(nn.LazyLinear(2), torch.randn(2, 2))
+
+
+def test_each_op_says_what_ran_and_why(monkeypatch):
+    monkeypatch.setattr(timing, "_MOSTLY_PYTHON", 0)
+    monkeypatch.setattr(linear.product, "choices", {})
+    monkeypatch.setattr(linear.product, "latest", {})
+    monkeypatch.setattr(calibration, "choices", {})
+    monkeypatch.setattr(calibration, "_stored", dict)  # in the tests every trial is a tie, which the library wins
+
+    def forward(m, x):
+        return F.gelu(m.layer(x)).sin().double().tanh().flatten()[:8].float().sigmoid()
+
+    table = tb.summary(tb.convert(Call(forward, layer=nn.Linear(512, 512))), torch.randn(512, 512))
+    ops = {op.op: (op.runs_on.split(",")[0], op.why) for op in table.ops}
+    assert ops["linear"] == ("formula", "the library is faster here")
+    assert ops["gelu"] == ("kernel", "")
+    assert ops["sin"] == ("PyTorch", "we have no such op")
+    assert ops["tanh"][1] == "no kernel for this dtype"
+    assert ops["sigmoid"] == ("formula", "too small")
+    assert all(op.seconds > 0 and op.stock_seconds > 0 for op in table.ops)
+    assert "the library is faster here" in str(table)
+
+
+@pytest.mark.parametrize("numbered", [True, False])
+def test_a_long_table_is_folded(numbered):
+    blocks = {str(at) if numbered else f"b{at}": nn.Sequential(nn.Linear(2, 2), nn.Tanh()) for at in range(50)}
+    table = tb.summary(nn.Sequential(collections.OrderedDict(blocks)), torch.randn(3, 2))
+    assert len(table.rows) == 100
+    assert len(str(table).splitlines()) < 20
+    assert ("*.* (Tanh) x50" if numbered else "Tanh x50") in str(table)

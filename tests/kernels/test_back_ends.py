@@ -82,7 +82,8 @@ def test_a_kernel_gives_what_its_formula_gives(pair, always, monkeypatch):
     monkeypatch.setattr(linear, "OUTER_PRODUCT_ELEMENTS", 3)
     accepted = 0
     for args in examples:
-        kernel, mine, exact = implementation.kernel, copied(args), copied(args, torch.float64)
+        kernel, mine = implementation.kernel, copied(args, (implementation.dtypes or [torch.float32])[0])
+        exact = copied(mine, torch.float64)
         if isinstance(target, pointwise) and implementation.device != ACCELERATOR:
             mine = private.map_tensors(lambda x: pack(x) if x.dtype is torch.bool else x, mine)
         try:

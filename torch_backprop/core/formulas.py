@@ -32,6 +32,7 @@ class formula(Generic[P, R]):
         self.own_implementations: list[Any] = []
         self.choices: dict[Any, Any] = {}  # among those, by the signature of a call
         self.latest: dict[Any, Any] = {}  # the one that was last made, by the shapes and options alone
+        self.last: Any = None  # the choice that took the last call
         self.traced: tuple[Any, Any] = (None, None)  # a function, and what torch.compile traces in its place
         self.declared.add(self)
 

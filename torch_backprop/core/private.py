@@ -195,6 +195,11 @@ def context_class(function: Any) -> Any:
     return function._backward_cls
 
 
+def watch_start(node: Node, hook: Callable[..., None]) -> None:
+    """Give the node a prehook that will not look at the gradients, and so need not keep ours from fusing."""
+    (CONTEXT if isinstance(node, CONTEXT) else type(node)).register_prehook(node, hook)
+
+
 def function_of(node: Node) -> type | None:
     """The autograd Function behind a graph node, or None for PyTorch's built-in ops."""
     return getattr(node, "_forward_cls", None)
@@ -340,9 +345,9 @@ HOOK_METHODS = ("_register_hook_dict", "register_hook", "register_prehook")
 _CPU = torch.device("cpu")
 
 
-def wrapper_tensor(kind: Any, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Any:
+def wrapper_tensor(kind: Any, layout: tuple[Any, Any], dtype: torch.dtype) -> Any:
     """An instance of a subclass, on the CPU, that has no memory."""
-    return Tensor._make_wrapper_subclass(kind, shape, strides, dtype=dtype, device=_CPU)
+    return Tensor._make_wrapper_subclass(kind, *layout, dtype=dtype, device=_CPU)
 
 
 # -1 outside a backward pass.

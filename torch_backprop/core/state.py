@@ -31,6 +31,8 @@ class State(threading.local):
     audit: list[Any] | None = None  # grows by each tensor that is saved through our hooks
     tape: Any = None  # notes a kernel's launches
     chain: Any = None  # takes each call of a formula, while a kernel is being derived from them
+    observer: Any = None  # takes each call of a formula, while a step is being timed
+    lost_trial = False  # the kernel that last declined did so because the library is faster
     deferring: Any = None  # the context whose replays may be `Deferred`, or while it unpacks, a list for them
     isolated = False  # a model is running on copies, which monitors ignore
 

@@ -1,7 +1,10 @@
-"""`summary`: whose backward runs in each layer, and the memory that it holds."""
+"""`summary`: whose backward runs in each layer, the memory that it holds, and where the time goes."""
 
+import collections
 import contextlib
 import itertools
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +16,9 @@ from torch_backprop.core import Function, private, routing
 from torch_backprop.core.state import state
 from torch_backprop.inspection.graph import is_plumbing, new_nodes, op_names
 from torch_backprop.inspection.isolation import isolated, tensors_in
+from torch_backprop.inspection.timing import OpTime, times
+
+_MOST_ROWS, _MOST_OPS = 80, 12  # that are printed
 
 
 @dataclass
@@ -30,6 +36,7 @@ class Row:
 @dataclass(repr=False)
 class Summary:
     rows: list[Row]
+    ops: list[OpTime] = field(default_factory=list)
 
     @property
     def held(self) -> int:
@@ -40,20 +47,55 @@ class Summary:
         return sum(row.stock_held for row in self.rows)
 
     def __repr__(self) -> str:
+        return "\n\n".join([self._layers(), *([self._times()] if self.ops else [])])
+
+    def _layers(self) -> str:
         table = [("Layer", "Output shape", "Backward", "Held", "Stock holds")]
-        for row in self.rows:
-            shape = "" if row.shape is None else str(row.shape)
-            name = f"{row.layer} ({row.kind})" if row.layer else row.kind
-            table.append((name, shape, row.backward, _bytes(row.held), _bytes(row.stock_held)))
+        for (_, layer, kind, shape, backward), rows in _folded(self.rows).items():
+            name = (f"{layer} ({kind})" if layer else kind) + f" x{len(rows)}" * (len(rows) > 1)
+            held, stock = sum(row.held for row in rows), sum(row.stock_held for row in rows)
+            table.append((name, "" if shape is None else str(shape), backward, _bytes(held), _bytes(stock)))
         share = f" ({self.held / self.stock_held:.2f} of stock)" if self.stock_held else ""
-        table.append((f"Total{share}", "", "", _bytes(self.held), _bytes(self.stock_held)))
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = [
-            "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<<>>", widths, strict=True))
-            for row in table
-        ]
-        rule = "-" * len(lines[0])
-        return "\n".join([lines[0], rule, *lines[1:-1], rule, lines[-1]])
+        return _table([*table, (f"Total{share}", "", "", _bytes(self.held), _bytes(self.stock_held))], "<<<>>")
+
+    def _times(self) -> str:
+        total, stock = sum(op.seconds for op in self.ops), sum(op.stock_seconds for op in self.ops)
+        table, shown = [("Op", "Calls", "Runs on", "Why", "Share", "ms", "Stock, ms")], self.ops[:_MOST_OPS]
+
+        def line(name: str, ops: list[OpTime], runs_on: str = "", why: str = "") -> tuple[str, ...]:
+            calls, ours, theirs = map(sum, zip(*[(op.calls, op.seconds, op.stock_seconds) for op in ops], strict=True))
+            return name, str(calls), runs_on, why, f"{ours / total:.0%}", f"{ours * 1e3:.1f}", f"{theirs * 1e3:.1f}"
+
+        lines = [line(op.op, [op], op.runs_on, op.why) for op in shown]
+        lines += [line("others", self.ops[_MOST_OPS:])] if self.ops[_MOST_OPS:] else []
+        return _table([*table, *lines, line(f"Total ({stock / total:.2f}x stock's speed)", self.ops)], "<><<>>>")
+
+
+def _folded(rows: list[Row]) -> dict[tuple[Any, ...], list[Row]]:
+    """A long table is folded over the numbers in its layers' names, and then over the names and shapes too."""
+    ways: list[Callable[[int, Row], tuple[Any, ...]]] = [
+        lambda at, row: (at, row.layer, row.kind, row.shape, row.backward),
+        lambda at, row: (0, re.sub(r"(?<![^.])\d+(?![^.])", "*", row.layer), row.kind, row.shape, row.backward),
+        lambda at, row: (0, "", row.kind, None, row.backward),
+    ]
+    for way in ways:
+        groups = collections.defaultdict(list)
+        for at, row in enumerate(rows):
+            groups[way(at, row)].append(row)
+        if len(groups) <= _MOST_ROWS:
+            break
+    return groups
+
+
+def _table(table: Sequence[tuple[str, ...]], sides: str) -> str:
+    """The first row is the heading, and the last the total."""
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = [
+        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, sides, widths, strict=True))
+        for row in table
+    ]
+    rule = "-" * len(lines[0])
+    return "\n".join([lines[0], rule, *lines[1:-1], rule, lines[-1]])
 
 
 def _bytes(count: int) -> str:
@@ -64,7 +106,7 @@ def _bytes(count: int) -> str:
 
 
 def summary(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Summary:
-    """Run the model forward, as it is and on PyTorch's own ops, and tabulate what each layer holds for backward.
+    """Run a few steps, as the model is and on PyTorch's own ops. Tabulate each layer's memory, and each op's time.
 
     A storage counts once, for the first layer that holds it. Parameters, buffers and the inputs do not count. The
     model, the inputs and the random generators are left as they were.
@@ -74,7 +116,8 @@ def summary(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Summary:
         stock_rows = _survey(model, inputs, keywords)
     for key, stock in stock_rows.items():
         rows.setdefault(key, Row(stock.layer, stock.kind, stock.shape, "none", 0)).stock_held = stock.held
-    return Summary([row for row in rows.values() if row.backward != "none" or row.stock_held or row.shape is not None])
+    shown = [row for row in rows.values() if row.backward != "none" or row.stock_held or row.shape is not None]
+    return Summary(shown, times(model, inputs, keywords))
 
 
 @dataclass

@@ -125,12 +125,18 @@ class Choice:
             load(devices[0])
         floats = {each.dtype for each in tensors if each.is_floating_point()}
         listed = [each for each in target.implementations if each.fuses == fuses]
-        suited = [each for device in devices for each in listed if each.device == device and size >= each.least]
-        suited = [each for each in suited if each.dtypes is None or floats.issubset(each.dtypes)]
+        served = [each for device in devices for each in listed if each.device == device]
+        fitting = [each for each in served if each.dtypes is None or floats.issubset(each.dtypes)]
+        suited = [each for each in fitting if size >= each.least]
+        steps = {"it has no kernel": served, "no kernel for this dtype": fitting, "too small": suited}
+        own = {why: any(each.device for each in left) for why, left in steps.items()}
+        self.why = next((why for why in steps if not own[why]), "no kernel suits these shapes")
+        self.ran: Implementation | None = None
+        state.lost_trial = False
         reach = edits.reach(target, args, sum([each.compiles for each in suited], ())) if suited else None
         self.is_current = reach.is_current if reach else _ALWAYS
         if reach and not all(each.from_source for each in suited) and (edited := reach.edited):
-            suited = [each for each in suited if each.from_source]
+            suited, self.why = [each for each in suited if each.from_source], f"{edited} was edited"
             if not any(each.device for each in suited):
                 failures.report_edit(edited, target.__name__)
         self.name, self.fuses = target.__name__, fuses
@@ -157,6 +163,7 @@ class Choice:
             if writes:  # outside the `try`: once an input is written over, nothing else can take the call
                 result = kernel(*args, out=out)
             if result is not NotImplemented:
+                self.ran = each
                 return result
         return NotImplemented
 
@@ -164,8 +171,11 @@ class Choice:
         self.kernels = {each: kernel for each, kernel in self.kernels.items() if each is not implementation}
         if not isinstance(error, failures.Unsuitable):
             failures.report(error, self.name)
+            self.why = "its kernel failed"
         elif not self.kernels:
             self.is_current = _ALWAYS
+        if state.lost_trial:
+            self.why = "the library is faster here"
 
 
 def _runs_while_watched(implementation: Implementation) -> bool:
@@ -194,23 +204,26 @@ def _outliner(*kinds: type) -> Callable[..., tuple[tuple[Any, ...], tuple[Tensor
 _SETTINGS = paths.policy_as_set, torch.get_num_threads, private.watched, torch.is_grad_enabled
 
 
-def run(target: Any, args: tuple[Any, ...], out: Tensor | None) -> Any:
+def run(target: Any, args: tuple[Any, ...], out: Tensor | None, is_observed: bool = False) -> Any:
     if state.chain is not None:
         return state.chain(target, args)
+    if state.observer is not None and not is_observed:
+        return state.observer(target, args, out)
     try:
         outline, tensors = _outliner(*map(type, args))(*args)
         known = target.latest.get(key := (outline, state.stock_rounding, *map(operator.call, _SETTINGS)))
     except TypeError:  # a size is a symbol
-        known = key = None  # type: ignore[assignment]
+        known = key = None
     except RuntimeError:  # a nested tensor has no shape
         return _declined(target, args)
     if known and known[0](*tensors) and all(map(Tensor.data_ptr, tensors)) and (choice := known[1]).is_current():
         result = choice.run(args, tensors, True, out) if choice.kernels else NotImplemented
     elif type(target) is not pointwise and Packed in map(type, args):
-        return run(target, tuple(map(unpack, args)), out)
+        return run(target, tuple(map(unpack, args)), out, is_observed)
     else:
         choice, in_memory = _choose(target, args, tensors, key)
         result = choice.run(args, tensors, in_memory, out) if choice else NotImplemented
+    target.last = choice
     return _declined(target, args) if result is NotImplemented and (not choice or choice.fuses) else result
 
 
@@ -242,6 +255,15 @@ def _declined(target: Any, args: tuple[Any, ...]) -> Any:
     if type(target) is pointwise:
         return target.run(args[1], tuple(map(computed, args[2:])), None)
     return target(*map(computed, args))
+
+
+def explanation(target: Any, as_written: bool) -> tuple[str, str]:
+    """What ran this formula's last call, and unless it was a kernel of ours, why."""
+    if (choice := target.last) is None:
+        return "formula", "kernels are switched off"
+    if as_written or choice.ran is None:
+        return "formula", choice.why
+    return ("kernel", "") if choice.ran.device in BACK_ENDS else ("PyTorch", choice.why)
 
 
 extensions.run_kernel = run

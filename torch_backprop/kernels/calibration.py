@@ -73,6 +73,8 @@ def ours_wins(hardware: str, name: str, device: torch.device, slack: float, prep
             with apart(device):
                 choice = _store(key, time_ratio(prepare, device) <= slack)
         choices.setdefault(key, choice)
+    if not choices[key]:
+        state.lost_trial = True
     return choices[key]
 
 
@@ -101,7 +103,17 @@ def apart(device: torch.device) -> Iterator[None]:
     if devices.is_capturing(device):
         raise Postponed
     with contextlib.ExitStack() as stack:
-        for name in ("tape", "chain", "destination", "watch", "forward_pool", "rules", "audit", "deferring"):
+        for name in (
+            "tape",
+            "chain",
+            "destination",
+            "watch",
+            "forward_pool",
+            "rules",
+            "audit",
+            "deferring",
+            "observer",
+        ):
             stack.enter_context(state.changed(name, None))
         stack.enter_context(state.changed("stock_rounding", False))
         stack.enter_context(devices.forked_generators([device]))

@@ -56,9 +56,14 @@ def is_one_matrix(shape: Sequence[int]) -> bool:
     return math.prod(shape[:-2]) == 1
 
 
+@formula
+def stacked_product(a: Tensor, b: Tensor) -> Tensor:
+    return a @ b
+
+
 def batched_product(a: Tensor, b: Tensor) -> Tensor:
     if b.dim() > a.dim() or not is_one_matrix(b.shape):
-        return a @ b
+        return stacked_product(a, b)
     return reshaped(product(rows(a), b.reshape(b.shape[-2:])), (*a.shape[:-1], b.shape[-1]))
 
 

@@ -54,7 +54,7 @@ class Carrier(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if function is private.aten("add").Tensor and not kwargs and _are_alike(*args):  # autograd is adding up
+        if function is torch.ops.aten.add.Tensor and not kwargs and _are_alike(*args):  # autograd is adding up
             return computed(gradient_sum(*[each.opened() if type(each) is cls else each for each in args]))
         args, kwargs = private.map_tensors(lambda each: each.opened().tensor(), (args, kwargs or {}), cls)
         return function(*args, **kwargs)
@@ -128,7 +128,7 @@ def _outgoing(ctx: Any, slot: int, gradient: Deferred) -> Tensor:
         node = ctx.next_functions[slot][0]
         fusing = FUSING.get(_plain_form(private.function_of(node))) if hasattr(node, "is_observed") else None
         if fusing is not None and fusing.dy and not node.is_observed and private.captures_no_gradient():
-            carrier = private.wrapper_tensor(Carrier, *expression.layout, expression.dtype)
+            carrier = private.wrapper_tensor(Carrier, expression.layout, expression.dtype)
             carrier.deferred, carrier.versions = gradient, _versions(gradient)
             return carrier
     return gradient.tensor()

@@ -167,7 +167,7 @@ def note_uses(args: Sequence[Any], large: Sequence[Tensor], y: Any) -> None:
         if (node := (y[0] if isinstance(y, tuple) else y).grad_fn) is None:
             return
         if x.is_leaf:
-            private.CONTEXT.register_prehook(node, functools.partial(_reserve, x.nbytes))
+            private.watch_start(node, functools.partial(_reserve, x.nbytes))
         storage, version = x.untyped_storage(), private.version(x)
         if x.is_leaf or getattr(storage, _USED, None) == version:
             node.lends = (*node.lends, next(at for at, arg in enumerate(args) if arg is x))

@@ -135,7 +135,7 @@ def _bind(contents: Contents, view: View, steps: int, adopt: bool) -> Plan | Non
         op, args, whole, used, depth, ingredients = recipe
         args, all_watched = list(args), watched
         for slot in ingredients:
-            if (bound := _bind(*args[slot], steps - used, op.joins_inputs)) is None:
+            if (bound := _bind(args[slot][0], args[slot][1], steps - used, op.joins_inputs)) is None:
                 break
             args[slot], used, all_watched = bound, used + bound.steps, all_watched and bound.watched
         else:

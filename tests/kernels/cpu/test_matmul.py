@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.helpers import assert_near, launches
 from tests.kernels.helpers import in_float64
-from torch_backprop.kernels.cpu.matmul import zero_rows
+from torch_backprop.kernels.cpu.matmul import widening, zero_rows
 from torch_backprop.layers import linear
 
 pytestmark = pytest.mark.usefixtures("always")
@@ -54,3 +54,12 @@ def test_zero_rows_are_left_out(inputs, outputs, share, spoiler, dtype):
         assert sizes[0][0] <= 150 * share + 32
         assert_near(linear.product(dy.T, x), linear.product.__wrapped__(*in_float64(dy.T, x)))
         assert sizes[-1][1] <= 150 * share + 32
+
+
+@pytest.mark.parametrize("sizes", [(700, 30, 20), (20, 700, 30), (30, 20, 700)])
+def test_bfloat16_is_widened_a_block_at_a_time(sizes, monkeypatch):
+    monkeypatch.setattr(widening, "ELEMENTS", 1)
+    a, b, bias = (torch.randn(shape, dtype=torch.bfloat16) for shape in (sizes[:2], sizes[1:], sizes[2:]))
+    with launches() as names:
+        assert_near(linear.product(a, b, bias), linear.product.__wrapped__(*in_float64(a, b, bias)), 3e-3)
+    assert names.count("matmul.gemm.product") == 3

@@ -14,7 +14,7 @@ from torch_backprop.kernels.cpu import (
     resampling,
     softmax,
 )
-from torch_backprop.kernels.cpu.convolution import methods
+from torch_backprop.kernels.cpu.convolution import methods, widening
 from torch_backprop.kernels.cpu.matmul import product
 from torch_backprop.kernels.cpu.norms import plan as _norms
 from torch_backprop.kernels.cpu.pointwise import composition, fusion

@@ -182,12 +182,12 @@ def _kernels(width: int) -> tuple[Kernel, Kernel]:
         simd.fill(totals, 0.0)
         for mine in range(*my_panels(x, part, parts)):
             image, channel = locate(x, mine)
-            source, place = x, (image, channel)
+            source, corner = x, (image, channel)
             if len(producer):
                 count = min(x.channels - channel, LANES)
                 produce(producer, image * x.image_step + channel * x.pixels, count * x.pixels, 1, 0, planes, 0, 0)
-                source, place = Images(planes, 1, count, x.pixels, x.width, 0, x.pixels, 1), (0, 0)
-            read_patch(source, place[0], place[1], walk.patch, panel)
+                source, corner = Images(planes, 1, count, x.pixels, x.width, 0, x.pixels, 1), (0, 0)
+            read_patch(source, corner[0], corner[1], walk.patch, panel)
             read_run(dy, image, channel, 0, dy.pixels, gradients, 0)
             clear(own, terms)
             for start in range(0, dy.pixels, _RUN):

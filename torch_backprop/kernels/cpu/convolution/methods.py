@@ -111,7 +111,7 @@ def _if_faster(name: str, kind: Kind | None, form: torch.memory_format, *args: A
     return _run(name, kind.method, form, *args) if kind and _is_faster(name, kind) else NotImplemented
 
 
-def _gives_channels_last_lines(weight: Tensor) -> bool:
+def gives_channels_last_lines(weight: Tensor) -> bool:
     """PyTorch convolves lines as images of one row, so such a weight decides the result's strides."""
     return weight.dim() == 3 and memory_format(weight.unsqueeze(2)) == torch.channels_last
 
@@ -129,7 +129,7 @@ def _bias(bias: Tensor | None, x: Tensor) -> Tensor:
 @recorded
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
     shape, form = geometry.output_shape(x.shape, weight.shape), joint_format(x, weight)
-    kind = None if _gives_channels_last_lines(weight) else _kind(x, weight.shape, shape, geometry, form)
+    kind = None if gives_channels_last_lines(weight) else _kind(x, weight.shape, shape, geometry, form)
     return _if_faster("convolve", kind, form, x, weight, bias, geometry)
 
 
@@ -139,7 +139,7 @@ def convolve_transposed(
     dy: Tensor, weight: Tensor, bias: Tensor | None, shape: Sequence[int], geometry: Geometry
 ) -> Tensor:
     form = joint_format(dy, weight)
-    kind = None if _gives_channels_last_lines(weight) else _kind(dy, weight.shape, dy.shape, geometry, form)
+    kind = None if gives_channels_last_lines(weight) else _kind(dy, weight.shape, dy.shape, geometry, form)
     return _if_faster("convolve_transposed", kind, form, dy, weight, bias, shape, geometry)
 
 

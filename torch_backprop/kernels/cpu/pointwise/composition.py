@@ -94,7 +94,7 @@ class Expression:
             return None
 
     def _as_written(self, operands: list[Any]) -> Tensor:
-        values, result = [], allocation.allocator(*self.layout, self.dtype)()
+        values, result = list[Any](), allocation.allocator(*self.layout, self.dtype)()
         for (kind, shape, strides, _), operand in zip(self.chain.operands, operands, strict=True):
             view = operand.as_strided(shape, strides) if kind == MOVING else unpack(operand)
             values.append(Positions(result) if kind == POSITIONS else view)

@@ -42,9 +42,9 @@ for _op in (
     *(sigmoid.SigmoidFunction, sigmoid.TanhFunction, dropout.DropoutFunction, arithmetic.MultiplyFunction),
 ):
     _fusing(_op, True, True)
-for _op in normalization.NormFunction.__subclasses__():
-    if _op.__module__ == normalization.__name__:
-        _fusing(_op, True, False, normalization.Scheme)
+for _norm in normalization.NormFunction.__subclasses__():
+    if _norm.__module__ == normalization.__name__:
+        _fusing(_norm, True, False, normalization.Scheme)
 _fusing(convolution.ConvFunction, False, True, convolution.Geometry)
 
 

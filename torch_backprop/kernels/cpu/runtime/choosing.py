@@ -10,7 +10,7 @@ from torch_backprop.kernels import calibration
 from torch_backprop.kernels.cpu.runtime.simd import TARGET
 
 # How much slower ours may be. A trial's tensors are warm, which flatters a library that copies its operands.
-FAVOURED, EVEN, HANDICAPPED = 1.4, 1.05, 0.87
+FAVOURED, EVEN, HANDICAPPED, CLEARLY = 1.4, 1.05, 0.87, 0.6
 
 _CPU = torch.device("cpu")
 
