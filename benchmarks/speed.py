@@ -3,10 +3,13 @@
 import torch
 from matplotlib.figure import Figure
 
+from benchmarks.blind import BLIND
 from benchmarks.contenders import prepare
 from benchmarks.everyday import EVERYDAY
 from benchmarks.timing import interleaved, machine, parser_for, print_header, print_row
 from benchmarks.workloads import WORKLOADS, placed
+
+STEPS = WORKLOADS | EVERYDAY | BLIND
 
 
 def draw(speeds: dict[str, dict[str, float]], names: list[str], title: str, path: str) -> None:
@@ -25,8 +28,12 @@ def draw(speeds: dict[str, dict[str, float]], names: list[str], title: str, path
 
 def main() -> None:
     parser = parser_for(__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS | EVERYDAY))
-    parser.add_argument("--everyday", action="store_true", help="the steps of everyday.py")
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(STEPS))
+    for name, steps in (("everyday", EVERYDAY), ("blind", BLIND)):
+        parser.add_argument(
+            f"--{name}", dest="chosen", action="store_const", const=steps, help=f"the steps of {name}.py"
+        )
+    parser.add_argument("--bfloat16", dest="mode", action="store_const", const="bfloat16", default="train")
     parser.add_argument("--against", nargs="+", default=["eager", "channels-last", "compile"])
     parser.add_argument("--seconds", type=float, default=10, help="spent timing each workload")
     parser.add_argument("--rounds", type=int, default=7, help="the fewest turns that each contender gets")
@@ -36,10 +43,10 @@ def main() -> None:
 
     names, speeds = [*options.against, "ours"], {}
     print_header(options.device, "Step", *(f"{name}, ms" for name in names), f"Over {names[0]}", "Over the best")
-    for workload in EVERYDAY if options.everyday else options.workloads:
+    for workload in options.chosen or options.workloads:
         torch.manual_seed(0)
-        built = placed((WORKLOADS | EVERYDAY)[workload](), options.device, options.batches)
-        steps = {name: step for name in names if (step := prepare(name, *built))}
+        built = placed(STEPS[workload](), options.device, options.batches)
+        steps = {name: step for name in names if (step := prepare(name, *built, options.mode))}
         times = interleaved(steps, options.seconds, options.rounds)
         best = min(seconds for name, seconds in times.items() if name != "ours")
         cells = [f"{times[name] * 1e3:.1f}" if name in times else "n/a" for name in names]

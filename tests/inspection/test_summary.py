@@ -86,7 +86,6 @@ def test_lazy_layers_are_refused():
 def test_each_op_says_what_ran_and_why(monkeypatch):
     monkeypatch.setattr(timing, "_MOSTLY_PYTHON", 0)
     monkeypatch.setattr(linear.product, "choices", {})
-    monkeypatch.setattr(linear.product, "latest", {})
     monkeypatch.setattr(calibration, "choices", {})
     monkeypatch.setattr(calibration, "_stored", dict)  # in the tests every trial is a tie, which the library wins
 

@@ -82,7 +82,7 @@ def _entrance(module: Module, previous: Callable[..., Any] | None) -> Any:
             if not (is_dynamo_compiling() or settings.rules or previous is not None or compiler_callback() is not None):
                 is_inner = state.watch is not None and settings.scope == state.scope and routing.is_innermost()
                 if is_inner and module is not None and module.training:
-                    return type(module).forward(module, *args, **kwargs)
+                    return routing.enter(state.scope, type(module).forward, (module, *args), kwargs)
         elif not (
             module is None
             or settings.rules

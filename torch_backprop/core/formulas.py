@@ -30,8 +30,7 @@ class formula(Generic[P, R]):
         functools.update_wrapper(self, function)
         self.function = function
         self.own_implementations: list[Any] = []
-        self.choices: dict[Any, Any] = {}  # among those, by the signature of a call
-        self.latest: dict[Any, Any] = {}  # the one that was last made, by the shapes and options alone
+        self.choices: dict[Any, Any] = {}  # among those, by the signature of a call, and with a guard by its outline
         self.last: Any = None  # the choice that took the last call
         self.traced: tuple[Any, Any] = (None, None)  # a function, and what torch.compile traces in its place
         self.declared.add(self)

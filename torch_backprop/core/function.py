@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import FunctionCtx, FunctionMeta
+from torch.autograd.function import FunctionCtx
 from torch.compiler import is_dynamo_compiling
 
 from torch_backprop.core import extensions, private
@@ -71,6 +71,13 @@ def _saved_tensors(ctx: Any) -> tuple[Any, ...]:
     return tensors if ctx.packings is None else extensions.memory.unpack_saved(ctx, tensors)
 
 
+def _run_backward(ctx: Any, *dys: Any) -> Any:
+    return extensions.memory.run_backward(ctx, dys)
+
+
+private.never_compile_alone(_run_backward.__code__)
+
+
 def _observing(name: str) -> Callable[..., Any]:
     def register(ctx: Any, *args: Any) -> Any:
         ctx.is_observed = True
@@ -82,7 +89,7 @@ def _observing(name: str) -> Callable[..., Any]:
 _CONTEXT_MEMBERS = {
     "save_for_backward": _save_for_backward,
     "saved_tensors": property(_saved_tensors),
-    "apply": lambda ctx, *dys: extensions.memory.run_backward(ctx, dys),
+    "apply": _run_backward,
     **{name: _observing(name) for name in private.HOOK_METHODS},
     "is_observed": False,  # by a hook
     "has_plans": False,  # it will replay some of what it saved
@@ -91,16 +98,7 @@ _CONTEXT_MEMBERS = {
 }
 
 
-class _FunctionMeta(FunctionMeta):
-    """Autograd makes a context class for each Function. Ours are handed over to `memory`."""
-
-    def __init__(cls, *args: Any) -> None:
-        super().__init__(*args)
-        for name, member in _CONTEXT_MEMBERS.items():
-            setattr(private.context_class(cls), name, member)
-
-
-class Function(torch.autograd.Function, metaclass=_FunctionMeta):
+class Function(torch.autograd.Function):
     """An op with a hand-coded backward pass. Run it with `core.apply`.
 
     The class attributes opt in to shared machinery. `replayable`, `joins_inputs` and `overwrites` are promises about
@@ -152,6 +150,17 @@ class Function(torch.autograd.Function, metaclass=_FunctionMeta):
     @staticmethod
     def widens() -> bool:
         return False
+
+    @classmethod
+    def apply(cls, *args: Any, **kwargs: Any) -> Any:
+        """Autograd makes a context class for each Function. On first use, ours are handed over to `memory`."""
+        if not hasattr(context := private.context_class(cls), "packings"):
+            for name, member in _CONTEXT_MEMBERS.items():
+                setattr(context, name, member)
+        return super().apply(*args, **kwargs)
+
+
+private.never_compile_alone(Function.apply.__code__)
 
 
 def is_replayable(op: type[Function]) -> bool:

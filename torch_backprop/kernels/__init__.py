@@ -35,7 +35,7 @@ ACCELERATOR = "accelerator"  # any device but the CPU
 
 BACK_ENDS = {"cpu": "cpu", "cuda": "triton"}  # by device, loaded on first use. `aten` serves every device.
 _LOADED_FROM = 16  # elements; no device's kernel takes fewer
-_SIGNATURES = 1024  # remembered for each formula
+_SIGNATURES = 2048  # remembered for each formula
 _ALWAYS = functools.partial(bool, True)
 
 
@@ -211,7 +211,7 @@ def run(target: Any, args: tuple[Any, ...], out: Tensor | None, is_observed: boo
         return state.observer(target, args, out)
     try:
         outline, tensors = _outliner(*map(type, args))(*args)
-        known = target.latest.get(key := (outline, state.stock_rounding, *map(operator.call, _SETTINGS)))
+        known = target.choices.get(key := (outline, state.stock_rounding, *map(operator.call, _SETTINGS)))
     except TypeError:  # a size is a symbol
         known = key = None
     except RuntimeError:  # a nested tensor has no shape
@@ -234,17 +234,17 @@ def _choose(target: Any, args: tuple[Any, ...], tensors: Sequence[Tensor], outli
         return None, False
     try:
         key = outline and (outline[:-1], watched, *[(each.stride(), each.dtype, each.device) for each in tensors])
-        choice = target.choices.get(key)
+        choice = key and target.choices.get(key)
     except TypeError:  # a stride is a symbol
         choice, watched, key = None, True, None
     except RuntimeError:  # a sparse tensor has no strides
         return None, False
     if choice is None or not choice.is_current():
         if len(target.choices) >= _SIGNATURES:
-            target.choices.clear(), target.latest.clear()
+            target.choices.clear()
         choice = target.choices[key] = Choice(target, args, tensors, policy)
     if in_memory := not watched and paths.in_memory(tensors):
-        target.latest[outline] = private.guard_for(tensors), choice
+        target.choices[outline] = private.guard_for(tensors), choice
     return choice, in_memory
 
 

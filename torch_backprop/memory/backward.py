@@ -94,8 +94,12 @@ def run(ctx: Any, dys: tuple[Any, ...]) -> Any:
 def _may_fuse(dys: tuple[Any, ...]) -> bool:
     if torch.is_grad_enabled() or type(dys[0]) not in (Tensor, Carrier) or private.watched():
         return False
-    least = paths.FUSION_ELEMENTS.get(paths.kernel_policy())
+    least = paths.FUSION_ELEMENTS.get(paths.kernel_policy()) if private.compiler_callback() is None else None
     return least is not None and dys[0].is_cpu and dys[0].numel() >= least
+
+
+for _function in (run, _may_fuse):
+    private.never_compile_alone(_function.__code__)
 
 
 def _incoming(dys: tuple[Any, ...]) -> Deferred:

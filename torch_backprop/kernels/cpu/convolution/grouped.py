@@ -16,7 +16,9 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
-from torch_backprop.kernels.cpu.runtime import allocation, producers, simd
+from torch_backprop.kernels.cpu.pointwise import producers
+from torch_backprop.kernels.cpu.pointwise.producers import produce
+from torch_backprop.kernels.cpu.runtime import allocation, simd
 from torch_backprop.kernels.cpu.runtime.encoding import Scratch
 from torch_backprop.kernels.cpu.runtime.images import (
     Images,
@@ -31,7 +33,6 @@ from torch_backprop.kernels.cpu.runtime.images import (
     write_run,
 )
 from torch_backprop.kernels.cpu.runtime.launch import Kernel, parts_for
-from torch_backprop.kernels.cpu.runtime.producers import produce
 from torch_backprop.kernels.cpu.runtime.recording import table
 from torch_backprop.kernels.cpu.runtime.reduction import summed
 from torch_backprop.kernels.cpu.runtime.simd import LANES, Array, inlined, load, store

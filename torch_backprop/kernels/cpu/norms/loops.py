@@ -6,9 +6,9 @@ dx may be dy's own memory. With a `producer`, dy is dense, and is filled a block
 from typing import Any, NamedTuple
 
 from torch_backprop.kernels.cpu.pointwise.loops import add_by_lane
+from torch_backprop.kernels.cpu.pointwise.producers import produce
 from torch_backprop.kernels.cpu.runtime import simd
 from torch_backprop.kernels.cpu.runtime.launch import Kernel, ceil_div, share
-from torch_backprop.kernels.cpu.runtime.producers import produce
 from torch_backprop.kernels.cpu.runtime.simd import (
     LANES,
     Array,

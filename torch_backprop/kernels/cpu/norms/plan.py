@@ -18,8 +18,9 @@ from torch_backprop.kernels.cpu.norms import loops
 from torch_backprop.kernels.cpu.norms import statistics as statistics_loops
 from torch_backprop.kernels.cpu.norms.loops import Rows, Shape
 from torch_backprop.kernels.cpu.norms.statistics import Moving
+from torch_backprop.kernels.cpu.pointwise import producers
 from torch_backprop.kernels.cpu.pointwise.fusion import patiently
-from torch_backprop.kernels.cpu.runtime import allocation, producers
+from torch_backprop.kernels.cpu.runtime import allocation
 from torch_backprop.kernels.cpu.runtime.encoding import Scratch
 from torch_backprop.kernels.cpu.runtime.images import images
 from torch_backprop.kernels.cpu.runtime.launch import parts_for

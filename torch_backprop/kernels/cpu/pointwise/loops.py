@@ -7,9 +7,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from torch_backprop.kernels.cpu.pointwise.producers import requested
 from torch_backprop.kernels.cpu.runtime import simd
 from torch_backprop.kernels.cpu.runtime.launch import ceil_div, share
-from torch_backprop.kernels.cpu.runtime.producers import requested
 from torch_backprop.kernels.cpu.runtime.simd import LANES, Array, fill, inlined
 
 # How an operand fills a vector.

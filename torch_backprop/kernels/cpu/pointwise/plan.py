@@ -15,6 +15,7 @@ from torch_backprop.core.layout import Layout, dense_layout
 from torch_backprop.core.variants import as_tuple
 from torch_backprop.kernels import WITH_BFLOAT16, Planner, implements
 from torch_backprop.kernels.broadcasting import Access, Operand, arrange, dense_like
+from torch_backprop.kernels.cpu.pointwise import producers
 from torch_backprop.kernels.cpu.pointwise.loops import (
     BITS,
     CONSTANT,
@@ -26,7 +27,7 @@ from torch_backprop.kernels.cpu.pointwise.loops import (
     Strided,
     loops,
 )
-from torch_backprop.kernels.cpu.runtime import allocation, producers
+from torch_backprop.kernels.cpu.runtime import allocation
 from torch_backprop.kernels.cpu.runtime.encoding import Buffer, Number, float_word
 from torch_backprop.kernels.cpu.runtime.launch import Kernel, Launch, parts_for
 from torch_backprop.kernels.cpu.runtime.reduction import add_rows

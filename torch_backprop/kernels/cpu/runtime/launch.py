@@ -165,7 +165,7 @@ class Launch:
             self._words[place], self._words[place + 1] = CALL_WORDS + late_word, 0
 
     def as_producer(self, late_words: Sequence[int]) -> torch.Tensor:
-        """The words of a call, after the address to call. See `producers.py`."""
+        """The words of a call, after the address to call. See `pointwise/producers.py`."""
         words = array.array("q", [self._compiled.address, *self._head[1:], *late_words])
         return torch.frombuffer(words, dtype=torch.int64)
 

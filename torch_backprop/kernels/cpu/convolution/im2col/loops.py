@@ -12,11 +12,11 @@ from torch_backprop.kernels.cpu.convolution.im2col.unfolding import (
     unfold,
 )
 from torch_backprop.kernels.cpu.matmul.microkernel import PANEL, Matrix, Packed, copy_rows, multiply, pack
+from torch_backprop.kernels.cpu.pointwise.producers import produce
 from torch_backprop.kernels.cpu.runtime import simd
 from torch_backprop.kernels.cpu.runtime.images import Images
 from torch_backprop.kernels.cpu.runtime.launch import Kernel, ceil_div, share
 from torch_backprop.kernels.cpu.runtime.prefetch import clear_queue
-from torch_backprop.kernels.cpu.runtime.producers import produce
 from torch_backprop.kernels.cpu.runtime.simd import LANES, Array, fill, inlined, store
 
 

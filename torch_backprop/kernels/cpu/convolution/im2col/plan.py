@@ -14,7 +14,8 @@ from torch_backprop.kernels.cpu.convolution.im2col import loops
 from torch_backprop.kernels.cpu.convolution.im2col.loops import Split
 from torch_backprop.kernels.cpu.convolution.im2col.unfolding import Axes, axes_of, one_tap, unfolded
 from torch_backprop.kernels.cpu.matmul.microkernel import PANEL, packed_size, scratch_matrix
-from torch_backprop.kernels.cpu.runtime import allocation, producers
+from torch_backprop.kernels.cpu.pointwise import producers
+from torch_backprop.kernels.cpu.runtime import allocation
 from torch_backprop.kernels.cpu.runtime.encoding import Scratch
 from torch_backprop.kernels.cpu.runtime.images import Images
 from torch_backprop.kernels.cpu.runtime.launch import parts_for
