@@ -27,7 +27,7 @@ _WORTHWHILE_MULTIPLICATIONS = 1 << 26
 _MOVE = 32  # multiplications that take as long as gathering or scattering one element
 _MULTIPLE = 16  # of rows are kept, so that few sizes of product occur
 _SAMPLES, _GOLDEN = 48, 0.6180339887
-_GATHERED = 1 << 21  # elements at a time
+_GATHERED = 3 << 20  # elements at a time
 
 
 @Kernel
@@ -47,9 +47,9 @@ def _sample(part: int, parts: int, dy: Any, rows: int) -> bool:
     return not found
 
 
-def _blocks(dy: Tensor, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """These rows, some columns at a time. All of a vocabulary's would add to the peak."""
-    width = max(_GATHERED // len(rows), 512)
+def _blocks(dy: Tensor, rows: Tensor, other: int = 0) -> Iterator[tuple[slice, Tensor]]:
+    """These rows, some columns at a time. All of a vocabulary's would add to the peak, as would their product."""
+    width = max(_GATHERED // max(len(rows), other), 512)
     for start in range(0, dy.shape[1], width):
         columns = slice(start, start + width)
         yield columns, dy[:, columns].index_select(0, rows)
@@ -67,7 +67,7 @@ def _by_rows(dy: Tensor, weight: Tensor, bias: Tensor | None, rows: Tensor, need
 
 def _by_columns(dy: Tensor, x: Tensor, rows: Tensor) -> Tensor:
     x, dweight = x.index_select(0, rows), None
-    for columns, block in _blocks(dy, rows):
+    for columns, block in _blocks(dy, rows, x.shape[1]):
         if block.shape[1] == dy.shape[1]:
             return product(block.T, x)
         dweight = allocation.dense(dy.shape[1], x.shape[1], dtype=x.dtype) if dweight is None else dweight
