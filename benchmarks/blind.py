@@ -79,3 +79,5 @@ BLIND: dict[str, Callable[[], Workload]] = {
     **{name: functools.partial(_timm, name, *sizes) for name, sizes in _TIMM.items()},
     **{build.__name__: build for build in (roberta, qwen2, bart, autoencoder, dit)},
 }
+
+CRASHES = {("repvgg_a1", "channels-last")}  # stock PyTorch 2.16 segfaults in that backward pass, with AVX2

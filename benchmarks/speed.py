@@ -3,7 +3,7 @@
 import torch
 from matplotlib.figure import Figure
 
-from benchmarks.blind import BLIND
+from benchmarks.blind import BLIND, CRASHES
 from benchmarks.contenders import prepare
 from benchmarks.everyday import EVERYDAY
 from benchmarks.timing import interleaved, machine, parser_for, print_header, print_row
@@ -46,7 +46,8 @@ def main() -> None:
     for workload in options.chosen or options.workloads:
         torch.manual_seed(0)
         built = placed(STEPS[workload](), options.device, options.batches)
-        steps = {name: step for name in names if (step := prepare(name, *built, options.mode))}
+        safe = [name for name in names if (workload, name) not in CRASHES]
+        steps = {name: step for name in safe if (step := prepare(name, *built, options.mode))}
         times = interleaved(steps, options.seconds, options.rounds)
         best = min(seconds for name, seconds in times.items() if name != "ours")
         cells = [f"{times[name] * 1e3:.1f}" if name in times else "n/a" for name in names]

@@ -248,7 +248,7 @@ def compare(program):
     """Raises `Difference`. Returns our run, or None if stock PyTorch refuses the program."""
     # On an accelerator, PyTorch may get about half the calls. Its noise would not be the noise that we expect.
     small = 300_000 if len(program.forward) % 3 == 0 and "seeded" not in "".join(program.forward) else 0
-    chainer = composition.CHAINER._replace(patience=len(program.forward) % 4)  # at 0, kernels are fused at once
+    chainer = composition.CHAINER._replace(patience=len(program.forward) % 5)  # at 0, kernels are fused at once
     with (
         warnings.catch_warnings(),
         mock.patch.object(devices, "small_bytes", return_value=small),

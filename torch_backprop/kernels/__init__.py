@@ -19,9 +19,10 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from torch_backprop.core import Positions, extensions, formula, paths, pointwise, private
+from torch_backprop.core import extensions, formula, paths, pointwise, private
 from torch_backprop.core.state import state
 from torch_backprop.kernels import edits, failures
+from torch_backprop.kernels.outlines import outliner
 from torch_backprop.memory.deferred import Deferred, computed
 from torch_backprop.memory.packing import Packed, unpack
 
@@ -182,24 +183,6 @@ def _runs_while_watched(implementation: Implementation) -> bool:
     return implementation.differentiable or implementation.device == ACCELERATOR
 
 
-@functools.cache
-def _outliner(*kinds: type) -> Callable[..., tuple[tuple[Any, ...], tuple[Tensor, ...]]]:
-    """What takes arguments of these types apart: into their shapes and options, and their tensors.
-
-    It is written out for each combination, because a loop over the arguments would be a tenth of all our Python.
-    """
-    parts = {
-        Tensor: ("{0}.shape", "{0}"),
-        Packed: ("{0}.order", "{0}.packed"),
-        Positions: ("Positions, {0}.like.shape", "{0}.like"),
-        Deferred: ("Deferred, {0}.expression or {0}.shape", "*(() if {0}.expression else {0}.operands)"),
-    }
-    rows = [parts.get(Tensor if issubclass(kind, Tensor) else kind, ("{0}", "*()")) for kind in kinds]
-    outline, tensors = ("".join(f"{row[side].format(f'a{at}')}, " for at, row in enumerate(rows)) for side in (0, 1))
-    names = ", ".join(f"a{at}" for at in range(len(kinds)))
-    return eval(f"lambda {names}: (({outline}), ({tensors.replace('*(), ', '')}))", globals())
-
-
 # All else that a choice depends on.
 _SETTINGS = paths.policy_as_set, torch.get_num_threads, private.watched, torch.is_grad_enabled
 
@@ -210,7 +193,7 @@ def run(target: Any, args: tuple[Any, ...], out: Tensor | None, is_observed: boo
     if state.observer is not None and not is_observed:
         return state.observer(target, args, out)
     try:
-        outline, tensors = _outliner(*map(type, args))(*args)
+        outline, tensors = outliner(*map(type, args))(*args)
         known = target.choices.get(key := (outline, state.stock_rounding, *map(operator.call, _SETTINGS)))
     except TypeError:  # a size is a symbol
         known = key = None

@@ -1,7 +1,6 @@
 """bfloat16 products in float32, a block at a time, on processors where the library only emulates that type."""
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +9,7 @@ from torch_backprop.core import widen
 from torch_backprop.kernels import calibration, implements
 from torch_backprop.kernels.cpu.matmul import zero_rows  # noqa: F401 (its kernel is tried before these)
 from torch_backprop.kernels.cpu.runtime import allocation, choosing
+from torch_backprop.kernels.failures import Unsuitable
 from torch_backprop.layers.linear import product, stacked_product
 
 BFLOAT16 = (torch.bfloat16,)
@@ -35,23 +35,26 @@ def _in_blocks(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     return c
 
 
-def _is_faster() -> bool:
+def _decline_unless_faster() -> None:
     def prepare() -> calibration.Contenders:
         a, b = (choosing.noise(rows, 256, dtype=torch.bfloat16) for rows in (choosing.scaled(256), 256))
         return lambda: _in_blocks(a, b.T), lambda: a @ b.T
 
-    return choosing.ours_wins("bfloat16 product in float32", choosing.CLEARLY, prepare)
+    if not choosing.ours_wins("bfloat16 product in float32", choosing.CLEARLY, prepare):
+        raise Unsuitable
 
 
 @implements(product, device="cpu", dtypes=BFLOAT16, least=1 << 10)
 def widened_product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    return _in_blocks(a, b, bias) if _is_faster() else NotImplemented
+    _decline_unless_faster()
+    return _in_blocks(a, b, bias)
 
 
 @implements(stacked_product, device="cpu", dtypes=BFLOAT16, least=1 << 10)
-def widened_stack(a: Tensor, b: Tensor) -> Any:
-    if a.shape[:-2] != b.shape[:-2] or a.dim() < 3 or not _is_faster():
-        return NotImplemented
+def widened_stack(a: Tensor, b: Tensor) -> Tensor:
+    if a.shape[:-2] != b.shape[:-2] or a.dim() < 3:
+        raise Unsuitable
+    _decline_unless_faster()
     c = allocation.dense(*a.shape[:-1], b.shape[-1], dtype=a.dtype)
     step = max(ELEMENTS * len(c) // max(a.numel(), b.numel(), c.numel()), 1)
     for left, right, out in zip(a.split(step), b.split(step), c.split(step), strict=True):
