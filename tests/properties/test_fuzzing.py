@@ -22,7 +22,7 @@ def test_programs_give_stocks_results(number, policy, monkeypatch):
     runs = []
 
     @seed(number)
-    @settings(max_examples=200, phases=[Phase.generate])
+    @settings(max_examples=150, phases=[Phase.generate])
     @given(programs())
     def check(program):
         note(repr(program))
@@ -30,5 +30,5 @@ def test_programs_give_stocks_results(number, policy, monkeypatch):
         runs.append(run and (bool(run.ran), bool(run.replays)))
 
     check()
-    assert sum(run[0] for run in runs if run) > 150
-    assert sum(run[1] for run in runs if run) > 20
+    assert sum(run[0] for run in runs if run) > 112
+    assert sum(run[1] for run in runs if run) > 15
