@@ -217,7 +217,7 @@ def _choose(target: Any, args: tuple[Any, ...], tensors: Sequence[Tensor], outli
         return None, False
     try:
         key = outline and (outline[:-1], watched, *[(each.stride(), each.dtype, each.device) for each in tensors])
-        choice = key and target.choices.get(key)
+        choice = None if key is None else target.choices.get(key)
     except TypeError:  # a stride is a symbol
         choice, watched, key = None, True, None
     except RuntimeError:  # a sparse tensor has no strides
